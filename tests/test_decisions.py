@@ -182,7 +182,7 @@ def test_a_value_that_json_would_change_is_refused(value):
         _json.encode(value)
 
 
-@pytest.mark.parametrize(("age", "waited"), [(0, 2), (20, 11)])
+@pytest.mark.parametrize(("age", "waited"), [(0, 2), (9, 2), (20, 11)])
 def test_a_channel_opened_in_an_election_is_not_trusted_for_its_first_answer(age, waited):
     """That may be from one queue, while the next message hangs on another's old leader."""
     vigil, sender = Vigil(heartbeat=5), Mock(holding_back=None)
@@ -195,3 +195,19 @@ def test_a_channel_opened_in_an_election_is_not_trusted_for_its_first_answer(age
     while not sender.abandon.called:
         lookout.look(now := now + vigil.interval, sender, 1, 0)
     assert now - age == waited
+
+
+def test_short_stalls_after_a_silence_do_not_keep_channels_in_doubt():
+    vigil, sender, abandoned = Vigil(heartbeat=5), Mock(holding_back=None), []
+    lookout = Lookout(Mock(vigil=vigil, connection=Mock(blocked=None)))
+    vigil.alarm(0)
+    lookout.begin(0)
+    for now in (look * vigil.interval for look in range(1, 400)):
+        if 0 < now % 8 <= 5:  # and then 3 s without an answer
+            lookout.answered()
+        lookout.look(now, sender, 1, 0)
+        if sender.abandon.called:
+            abandoned.append(now)
+            sender.reset_mock()
+            lookout.begin(now)
+    assert (abandoned, vigil.is_wary(76)) == ([7], False)

@@ -10,7 +10,7 @@ from moorline._transport.interface import Sender
 
 WINDOW = 1024
 
-_PROBATION = 10.0  # an early answer may be from one queue, while another has no leader yet
+_ELECTION = 10.0  # an answer within it may be from one queue, while another has no leader yet
 
 
 class Lookout:
@@ -22,13 +22,13 @@ class Lookout:
         self._vigil = connector.vigil
         self._answered = False  # since the last look
         self._proven = False  # this sender has had an answer
-        self._trusted_from = 0.0
+        self._begun = 0.0
         self._quiet = 0.0  # seconds of looks that found none
 
     def begin(self, now: float) -> None:
         """With a new sender."""
         self._proven, self._quiet, self.held_back = False, 0.0, None
-        self._trusted_from = now + _PROBATION * self._vigil.scale
+        self._begun = now
         self.window = 1 if self._vigil.is_wary(now) else WINDOW
 
     def answered(self) -> None:
@@ -47,8 +47,10 @@ class Lookout:
         self._quiet += vigil.interval
         self.window = min(WINDOW, flying + 1)
         self._connector.unheard(connection, vigil.interval, size)
-        trusted = self._proven and now >= self._trusted_from
+        early = now - self._quiet < min(self._begun, vigil.alarmed_at) + _ELECTION * vigil.scale
+        trusted = self._proven and not early
         if self._quiet >= vigil.patience(now, None if trusted else self.tries, size):
-            vigil.alarm(now)
+            if trusted or not self._proven:  # or else each short stall would renew the doubt
+                vigil.alarm(now)
             self.tries += 1
             sender.abandon()

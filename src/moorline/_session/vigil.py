@@ -27,15 +27,15 @@ class Vigil:
         self.scale = max(1.0, heartbeat / 5)
         self.interval = _LOOK * self.scale
         self.brief = _WARY_PATIENCE * self.scale
-        self._wary_until = self._heard_at = self._last_complaint = -math.inf
+        self.alarmed_at = self._heard_at = self._last_complaint = -math.inf
         self._mute_for = 0.0
 
     def is_wary(self, now: float) -> bool:
         """Whether something went silent so lately that the cluster may not have dealt with it."""
-        return now < self._wary_until
+        return now < self.alarmed_at + GHOST_TIME
 
     def alarm(self, now: float) -> None:
-        self._wary_until = now + GHOST_TIME
+        self.alarmed_at = now
 
     def patience(self, now: float, tries: int | None, size: int = 0) -> float:
         """How long to wait on a channel that has ``size`` bytes to carry, after so many ``tries``
