@@ -4,8 +4,10 @@ import asyncio
 import inspect
 import logging
 import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 
@@ -19,11 +21,12 @@ pytestmark = pytest.mark.lengthy
 def test_it_has_the_same_names_and_parameters(name):
     def surface(cls):
         methods = inspect.getmembers(cls, inspect.isfunction)
+        properties = inspect.getmembers(cls, lambda each: isinstance(each, property))
         return {
             name: [
                 (p.name, p.kind, p.default) for p in inspect.signature(method).parameters.values()
             ]
-            for name, method in methods
+            for name, method in (*methods, *((name, each.fget) for name, each in properties))
             if not name.startswith("_")
         }
 
@@ -225,3 +228,100 @@ async def test_a_worker_made_before_a_fork_serves_and_stops_in_the_child(process
             bus.client("s", timeout=1).call("pid")
     """)
     assert await process.exit_code() == 0
+
+
+async def test_a_watch_made_before_a_fork_works_in_the_child(processes):
+    process = processes.script("""
+        import os, moorline
+        bus = moorline.blocking.connect(timeout=10)
+        events = bus.watch()
+        if child := os.fork():
+            os._exit(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+        with events:
+            bus.publish("e", 7)
+            assert next(events).payload == 7
+    """)
+    assert await process.exit_code() == 0
+
+
+async def test_a_debug_log_handler_can_be_the_first_to_use_the_bus(processes):
+    process = processes.script("""
+        import logging, threading, moorline
+        bus, threads = moorline.blocking.connect(heartbeat=1), {}
+        beat = threading.Event()
+
+        class Publishing(logging.Handler):
+            def emit(self, record):
+                threads[threading.current_thread().name] = record.name
+                if not record.name.startswith("pika"):
+                    bus.publish("log", record.getMessage())
+                elif "Sending heartbeat" in record.getMessage():
+                    beat.set()
+
+        logging.basicConfig(level=logging.DEBUG, handlers=[Publishing()])
+        logging.info("first")
+        assert beat.wait(30)
+        assert "moorline" not in threads, threads
+    """)
+    assert await process.exit_code() == 0
+
+
+@pytest.mark.parametrize("how", ["call", "cast", "broadcast", "publish"])
+def test_a_deadline_holds_while_the_loop_is_held_up(moorline_blocking_bus, how):
+    bus, service = moorline_blocking_bus, moorline.Service("s")
+    holding, release = threading.Event(), threading.Event()
+
+    @service.method
+    async def hold():
+        holding.set()
+        release.wait(30)
+
+    send = getattr(bus.client("s", timeout=0.1), how, partial(bus.publish, timeout=0.1))
+    with bus.serve(service), ThreadPoolExecutor(1) as pool:
+        pool.submit(bus.client("s").cast, hold)
+        assert holding.wait(30)
+        with pytest.raises(moorline.OutcomeUnknownTimeout, match="held up"):
+            send("other")
+        release.set()
+
+
+@pytest.mark.parametrize(
+    "patch",
+    ["from eventlet import monkey_patch", "from gevent.monkey import patch_all as monkey_patch"],
+)
+async def test_ctrl_c_during_the_loops_turn_reaches_the_main_green_thread(processes, patch):
+    process = processes.script(f"""
+        {patch}
+        monkey_patch()
+        import signal, pytest, moorline
+        service, finished = moorline.Service("s"), []
+
+        @service.method
+        async def interrupted():
+            signal.raise_signal(signal.SIGINT)
+            finished.append(True)
+
+        with moorline.blocking.connect() as bus, bus.serve(service):
+            with pytest.raises(KeyboardInterrupt):
+                bus.client("s", timeout=10).call(interrupted)
+            assert finished
+            bus.publish("e")
+    """)
+    assert await process.exit_code() == 0
+    assert "Traceback" not in process.output
+
+
+def test_work_that_is_interrupted_on_the_loop_does_not_look_like_success(moorline_blocking_bus):
+    async def interrupted(_):
+        raise KeyboardInterrupt
+
+    with pytest.raises(moorline.OutcomeUnknown):
+        moorline_blocking_bus._run(interrupted)
+
+
+def test_many_threads_can_close_one_bus():
+    with ThreadPoolExecutor(6) as pool:
+        for _ in range(200):
+            bus = moorline.blocking.connect("memory://")
+            bus.publish("e")
+            assert list(pool.map(moorline.blocking.Bus.close, [bus] * 6)) == [None] * 6

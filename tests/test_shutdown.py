@@ -167,3 +167,26 @@ async def test_closing_twice_at_once_drains_every_service_together(moorline_brok
     await eventually(lambda: not any(bus.health().subscriptions.values()))
     gate.open()
     assert (await calls, await closing) == ([None, None], [None, None])
+
+
+async def test_a_bus_that_is_closing_starts_no_worker(moorline_bus):
+    bus, service, gate = moorline_bus, moorline.Service("s"), Gate()
+    service.method(gate.wait)
+    worker = await bus.serve(service).__aenter__()
+    await bus.client("s").cast("wait")
+    await gate.reached()
+    closing = asyncio.create_task(bus.close())
+    await eventually(lambda: worker.trouble)
+    with pytest.raises(moorline.BusClosed):
+        await bus.serve(service).__aenter__()
+    gate.open()
+    await closing
+
+
+async def test_a_first_call_that_the_bus_closes_under_was_not_sent(proxy, proxy_url):
+    async with moorline.connect(proxy_url) as bus:
+        proxy.stall()
+        call = asyncio.create_task(bus.client("s").call("m"))
+        await eventually(lambda: bus.health().subscriptions)
+    with pytest.raises(moorline.NotSent, match="the bus is closed"):
+        await call

@@ -9,6 +9,7 @@ from moorline._connect import connect
 from moorline._context import Context
 from moorline._dead_letters import DeadLetter, DeadLetters
 from moorline._errors import (
+    BusClosed,
     ConfigError,
     DatabaseError,
     InvalidArguments,
@@ -36,6 +37,7 @@ from moorline._worker import Worker
 
 __all__ = [
     "Bus",
+    "BusClosed",
     "Client",
     "ConfigError",
     "Context",

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from moorline import _hooks
 from moorline._dead_letters import DeadLetters
-from moorline._errors import ConfigError
+from moorline._errors import BusClosed, ConfigError
 from moorline._events import wire
 from moorline._events.dialect import Dialect
 from moorline._events.watch import Watch
@@ -179,7 +179,7 @@ class Bus:
 
     def _link(self) -> tuple[Session, Caller]:
         if self._closed:
-            raise ConfigError("the bus is closed")
+            raise BusClosed
         if self._opened is None:
             session = Session(self._settings)
             self._opened, self._pid = (session, Caller(session, self._layout)), os.getpid()
@@ -191,6 +191,8 @@ class Bus:
         return self._opened
 
     def _enrol(self, worker: "Worker | Relay") -> Session:
+        if self._closing is not None:  # nobody would drain it
+            raise BusClosed
         session, _ = self._link()
         self._workers = [*(each for each in self._workers if not each.stopped), worker]
         return session

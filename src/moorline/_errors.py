@@ -7,6 +7,7 @@ MoorlineError
 │   ├── TooLarge                 over the limit on size or nesting
 │   ├── InvalidMessage           cannot be put on the wire
 │   ├── Suspended                the outbox takes no events for now
+│   ├── BusClosed                also a ConfigError
 │   └── NotSentTimeout           also a TimeoutError
 ├── OutcomeUnknown               may have happened
 │   └── OutcomeUnknownTimeout    also a TimeoutError
@@ -63,6 +64,13 @@ class InvalidMessage(NotSent):
 
 class Suspended(NotSent):
     """The outbox is in suspend mode, which ends by itself."""
+
+
+class BusClosed(NotSent, ConfigError):
+    """The bus is closed, or is closing."""
+
+    def __init__(self, message: str = "the bus is closed") -> None:
+        super().__init__(message)
 
 
 class NotSentTimeout(NotSent, TimeoutError):

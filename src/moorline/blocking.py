@@ -4,21 +4,32 @@ Each bus runs the asyncio bus in a background thread and forwards to it, so hear
 go on while the application is busy elsewhere. A forked child starts afresh at its first use.
 """
 
-import asyncio
 import atexit
+import math
 import os
 import threading
 import weakref
 from collections.abc import Awaitable, Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self, TypeVar, Unpack, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Concatenate,
+    Generic,
+    ParamSpec,
+    Self,
+    TypeVar,
+    Unpack,
+    overload,
+)
 
 from moorline import _bus, _connect, _worker
 from moorline._context import Context
 from moorline._dead_letters import DeadLetter
-from moorline._errors import ConfigError
+from moorline._errors import BusClosed
 from moorline._events import watch
 from moorline._events.wire import HeaderValue
 from moorline._health import Health
+from moorline._numbers import seconds
 from moorline._rpc import client
 from moorline._service import Service
 from moorline._settings import Options
@@ -56,7 +67,7 @@ class Bus:
         self._core = core
         self._portal = portal
         self._borrowed = portal is not None
-        self._lock = threading.Lock()
+        self._lock, self._closing = threading.Lock(), threading.RLock()
         self._closed = False
         self._shares = False  # under green threads, every bus has the same portal
         _buses.add(self)
@@ -90,6 +101,7 @@ class Bus:
         require_subscriber: bool = False,
         priority: str | None = None,
     ) -> str:
+        default = self._core._settings.tuning.timeout
         return self._run(
             lambda bus: bus.publish(
                 name,
@@ -100,7 +112,8 @@ class Bus:
                 timeout=timeout,
                 require_subscriber=require_subscriber,
                 priority=priority,
-            )
+            ),
+            default if timeout is None else seconds("timeout", timeout),
         )
 
     def serve(
@@ -117,7 +130,7 @@ class Bus:
         return Relay(self, lambda bus: bus.relay(outbox, lease=lease, max_pause=max_pause))
 
     def watch(self, *patterns: str) -> "Watch":
-        return Watch(self, self._run(lambda bus: _now(bus.watch, *patterns)))
+        return Watch(self, lambda _: self._run(lambda bus: _now(bus.watch, *patterns)))
 
     def dead_letters(self, service: str) -> "DeadLetters":
         return DeadLetters(self, service)
@@ -132,45 +145,60 @@ class Bus:
             return
         if self._portal is not None:
             self._portal.check_thread()
-        try:
-            self._run(lambda bus: bus.close())
-        finally:
-            self._closed = True
-            _running.discard(self)
-            if self._portal is not None and not self._shares:
-                self._portal.close()
+        with self._closing:
+            try:
+                if not self._closed:
+                    self._run(lambda bus: bus.close())
+            finally:
+                self._closed = True
+                _running.discard(self)
+                if self._portal is not None and not self._shares:
+                    self._portal.close()
 
-    def _run(self, work: Callable[[_bus.Bus], Awaitable[R]]) -> R:
+    def _run(self, work: Callable[[_bus.Bus], Awaitable[R]], timeout: float = math.inf) -> R:
         if self._portal is None or self._closed:
             with self._lock:
                 if self._closed:
-                    raise ConfigError("the bus is closed")
+                    raise BusClosed
                 if self._portal is None:
                     self._shares = hub.is_green()
-                    self._portal = (
-                        hub.portal() if self._shares else Portal(asyncio.new_event_loop())
-                    )
+                    self._portal = hub.portal() if self._shares else Portal.start()
                 _running.add(self)
         core = self._core
-        return self._portal.run(lambda: work(core))
+        return self._portal.run(lambda: work(core), timeout)
 
     def _start_afresh(self) -> None:
         # Collecting the parent's loop would close it, and so edit the parent's epoll set.
         _inherited.append((self._core, self._portal))
         self._core = self._core._twin()
-        self._portal, self._borrowed, self._lock = None, False, threading.Lock()
+        self._portal, self._borrowed = None, False
+        self._lock, self._closing = threading.Lock(), threading.RLock()
 
 
-class Client:
-    """As ``moorline.Client``. Any number of threads can share one."""
+class _Part(Generic[R]):
+    """Something that was made from a bus, and is made again in a forked child that uses it."""
 
-    def __init__(self, bus: Bus, make: Callable[[_bus.Bus], client.Client]) -> None:
+    def __init__(self, bus: Bus, make: Callable[[_bus.Bus], R]) -> None:
         self._bus = bus
         self._make = make
         self._made = bus._core, make(bus._core)
 
+    @property
+    def _part(self) -> R:
+        if self._made[0] is not (core := self._bus._core):
+            self._made = core, self._make(core)
+        return self._made[1]
+
+    @property
+    def _live(self) -> bool:
+        return self._made[0] is self._bus._core and not self._bus._closed
+
+
+class Client(_Part[client.Client]):
+    """As ``moorline.Client``. Any number of threads can share one."""
+
     def __repr__(self) -> str:
-        return repr(self._made[1])
+        return repr(self._part)
 
     @overload
     def call(self, method: str, /, **arguments: Any) -> Any: ...
@@ -194,7 +222,9 @@ class Client:
     def call(self, method: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R: ...
 
     def call(self, method: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return self._bus._run(lambda bus: self._on(bus).call(method, *args, **kwargs))
+        return self._bus._run(
+            lambda _: self._part.call(method, *args, **kwargs), self._part._timeout
+        )
 
     @overload
     def cast(self, method: str, /, **arguments: Any) -> None: ...
@@ -206,7 +236,7 @@ class Client:
     def cast(self, method: Callable[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> None: ...
 
     def cast(self, method: Any, /, *args: Any, **kwargs: Any) -> None:
-        self._bus._run(lambda bus: self._on(bus).cast(method, *args, **kwargs))
+        self._bus._run(lambda _: self._part.cast(method, *args, **kwargs), self._part._timeout)
 
     @overload
     def broadcast(self, method: str, /, **arguments: Any) -> None: ...
@@ -218,70 +248,62 @@ class Client:
     def broadcast(self, method: Callable[P, Any], /, *args: P.args, **kwargs: P.kwargs) -> None: ...
 
     def broadcast(self, method: Any, /, *args: Any, **kwargs: Any) -> None:
-        self._bus._run(lambda bus: self._on(bus).broadcast(method, *args, **kwargs))
-
-    def _on(self, core: _bus.Bus) -> client.Client:
-        if self._made[0] is not core:  # this is a forked child
-            self._made = core, self._make(core)
-        return self._made[1]
+        self._bus._run(lambda _: self._part.broadcast(method, *args, **kwargs), self._part._timeout)
 
 
-class Worker:
+class Worker(_Part["_worker.Worker | _outbox.Relay"]):
     """Serves or relays in the background while it is entered, in the process that entered it."""
 
-    def __init__(
-        self, bus: Bus, make: Callable[[_bus.Bus], "_worker.Worker | _outbox.Relay"]
-    ) -> None:
-        self._bus = bus
-        self._make = make
-        self._core = bus._core
-        self._worker: _worker.Worker | _outbox.Relay = make(bus._core)
+    @property
+    def stopped(self) -> bool:
+        return self._part.stopped
+
+    @property
+    def trouble(self) -> str | None:
+        return self._part.trouble
 
     def __enter__(self) -> Self:
-        if self._core is not self._bus._core:  # this is a forked child
-            self._core, self._worker = self._bus._core, self._make(self._bus._core)
-        self._bus._run(lambda _: self._worker.__aenter__())
+        try:
+            self._bus._run(lambda _: self._part.__aenter__())
+        except KeyboardInterrupt:  # it may have started just then
+            self.stop()
+            raise
         return self
 
     def __exit__(self, *exc_info: object) -> None:
         self.stop()
 
     def stop(self) -> None:
-        if self._bus._core is self._core and not self._bus._closed:
-            self._bus._run(lambda _: self._worker.stop())
+        if self._live:
+            self._bus._run(lambda _: self._part.stop())
 
 
 class Relay(Worker):
-    _worker: "_outbox.Relay"
+    _part: "_outbox.Relay"
 
     @property
     def state(self) -> "State":
-        return self._worker.state
+        return self._part.state
 
     def status(self) -> "Status":
-        return self._bus._run(lambda _: self._worker.status())
+        return self._bus._run(lambda _: self._part.status())
 
 
-class Watch:
-    def __init__(self, bus: Bus, events: watch.Watch) -> None:
-        self._bus = bus
-        self._core = bus._core
-        self._events = events
-
+class Watch(_Part[watch.Watch]):
     def __enter__(self) -> Self:
-        self._bus._run(lambda _: self._events.__aenter__())
+        events = self._part
+        self._bus._run(lambda _: events.__aenter__())
         return self
 
     def __exit__(self, *exc_info: object) -> None:
-        if self._bus._core is self._core and not self._bus._closed:
-            self._bus._run(lambda _: self._events.__aexit__())
+        if self._live:
+            self._bus._run(lambda _: self._part.__aexit__())
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> watch.Event:
-        ours = self._bus._core is self._core and not self._bus._closed
-        if not ours or (event := self._bus._run(lambda _: anext(self._events, None))) is None:
+        if not self._live or (event := self._bus._run(lambda _: anext(self._part, None))) is None:
             raise StopIteration
         return event
 

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 import typer
 
@@ -16,9 +16,6 @@ from moorline._errors import (
     TooLarge,
 )
 from moorline._settings import Options
-
-if TYPE_CHECKING:
-    pass
 
 T = TypeVar("T")
 

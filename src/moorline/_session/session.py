@@ -12,6 +12,7 @@ from dataclasses import replace
 
 from moorline import _json
 from moorline._errors import (
+    BusClosed,
     ConfigError,
     MoorlineError,
     NotSentTimeout,
@@ -104,7 +105,7 @@ class Session:
 
     def check_open(self) -> None:
         if self.closed:
-            raise ConfigError("the bus is closed")
+            raise BusClosed
 
     def subscribe(
         self,
@@ -130,6 +131,9 @@ class Session:
         try:
             async with asyncio.timeout(timeout):
                 await subscription.wait_started()
+        except ConfigError:
+            self.check_open()
+            raise
         except TimeoutError:
             purpose = purpose or f"start consuming {subscription.source.queue!r}"
             raise NotSentTimeout(

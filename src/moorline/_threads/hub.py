@@ -1,11 +1,15 @@
 """The one event loop that a whole process can share, under any kind of threads."""
 
+import _thread
 import asyncio
 import importlib
 import os
 import selectors
+import signal
 import sys
 import threading
+from contextlib import suppress
+from types import FrameType
 from typing import Any
 
 from moorline._threads import logs
@@ -25,7 +29,7 @@ def portal() -> Portal:
     if (pid := os.getpid()) not in _portals:
         with _locks.setdefault(pid, threading.Lock()):
             if pid not in _portals:
-                _portals[pid] = _green_portal() if is_green() else Portal(asyncio.new_event_loop())
+                _portals[pid] = _green_portal() if is_green() else Portal.start()
     return _portals[pid]
 
 
@@ -54,7 +58,27 @@ def _green_portal() -> Portal:
                 threading.Event().wait()
             return ready
 
-    return Portal(asyncio.SelectorEventLoop(Selector()))
+    made = _GreenPortal.start(lambda: asyncio.SelectorEventLoop(Selector()))
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        with suppress(ValueError):  # not the main thread, which alone gets signals
+            signal.signal(signal.SIGINT, made.on_ctrl_c)
+    return made
+
+
+class _GreenPortal(Portal):
+    """A signal handler raises in whichever green thread is running, but it means the main one."""
+
+    def on_ctrl_c(self, number: int, frame: FrameType | None) -> None:
+        """As the default handler, except that it never leaves the loop's work half done."""
+        if not self.is_current:
+            raise KeyboardInterrupt
+        self._interrupted(KeyboardInterrupt())
+
+    def _interrupted(self, error: BaseException) -> None:
+        main = sys.modules["greenlet"].getcurrent()
+        while main.parent is not None:
+            main = main.parent
+        _thread.start_new_thread(main.throw, (error,))
 
 
 class _SharedLoop(Portal):

@@ -9,14 +9,30 @@ import contextvars
 import logging
 import queue
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 
 _BACKLOG = 10_000
 _PATIENCE = 1.0
+_PIKA = (
+    *("callback", "channel", "connection", "credentials", "frame", "heartbeat"),
+    *("adapters.asyncio_connection", "adapters.base_connection"),
+)
+_LOGGERS = ("moorline", "asyncio", "proton", *(f"pika.{module}" for module in _PIKA))
+
+_muted = contextvars.ContextVar("muted", default=False)
+
+
+def muted(make: Callable[[], asyncio.AbstractEventLoop]) -> asyncio.AbstractEventLoop:
+    """A new loop logs its selector's name, and a handler that published that would need a loop."""
+    _filter()
+    context = contextvars.Context()
+    context.run(_muted.set, True)
+    return context.run(make)
 
 
 class Diversion:
-    """Until it is closed, what is logged on ``loop`` is handled in a thread of its own."""
+    """Until it is closed, what our libraries log on ``loop`` is handled in a thread of its own."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
@@ -25,8 +41,7 @@ class Diversion:
         self._thread = threading.Thread(target=self._write, name="moorline log", daemon=True)
         self._thread.start()
         _diversions[loop] = self
-        for name in ("moorline", "asyncio", "pika.connection", "pika.channel", "pika.callback"):
-            logging.getLogger(name).addFilter(_keep)
+        _filter()
 
     def take(self, record: logging.LogRecord) -> None:
         if self._records.qsize() < _BACKLOG:
@@ -47,7 +62,14 @@ class Diversion:
 _diversions: dict[asyncio.AbstractEventLoop | None, Diversion] = {}
 
 
+def _filter() -> None:
+    for name in _LOGGERS:
+        logging.getLogger(name).addFilter(_keep)
+
+
 def _keep(record: logging.LogRecord) -> bool:
+    if _muted.get():
+        return False
     if diversion := _diversions.get(asyncio._get_running_loop()):
         diversion.take(record)
     return diversion is None

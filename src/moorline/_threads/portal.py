@@ -3,17 +3,20 @@
 import asyncio
 import contextvars
 import logging
+import math
 import threading
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
-from moorline._errors import ConfigError, OutcomeUnknown
+from moorline._errors import BusClosed, ConfigError, OutcomeUnknown, OutcomeUnknownTimeout
 from moorline._threads import logs
 from moorline._threads.mailbox import Mailbox
 
 log = logging.getLogger("moorline")
 
 T = TypeVar("T")
+
+_LATE = 1.0  # how long past a deadline the loop is given to report it
 
 
 class Portal:
@@ -31,6 +34,10 @@ class Portal:
             self._thread = threading.Thread(target=self._serve, name="moorline", daemon=True)
             self._thread.start()
 
+    @classmethod
+    def start(cls, make: Callable[[], asyncio.AbstractEventLoop] | None = None) -> Self:
+        return cls(logs.muted(make or asyncio.new_event_loop))
+
     @property
     def is_current(self) -> bool:
         if self._thread is not None:  # green threads all see one running loop
@@ -43,26 +50,31 @@ class Portal:
                 "a blocking call from an async handler would deadlock: await context.bus instead"
             )
 
-    def run(self, work: Callable[[], Awaitable[T]]) -> T:
-        """Wait for ``work()`` on the loop. An interruption, such as Ctrl-C, cancels it."""
+    def run(self, work: Callable[[], Awaitable[T]], timeout: float = math.inf) -> T:
+        """Wait for ``work()`` on the loop. An interruption, such as Ctrl-C, cancels it.
+
+        ``timeout`` is the work's own, which it cannot keep while the loop is held up.
+        """
         self.check_thread()
         errand = _Errand(work)
         try:
             if not self._ended:
                 self._mailbox.post(self._begin, errand)
             if not self._ended:
-                errand.finished.acquire()
+                errand.wait(timeout)
             elif self._thread is not None:
                 self._thread.join()  # by then it has run, or never will
         except BaseException:
             self._mailbox.post(errand.cancel)
             raise
         if errand.task is None:
-            raise ConfigError("the bus is closed")
-        if errand.task.cancelled() or not errand.task.done():
-            raise OutcomeUnknown("the bus was closed meanwhile")
+            raise BusClosed
         if errand.error is not None:
             raise errand.error
+        if not errand.returned:
+            ended = errand.task.done() and not errand.task.cancelled()
+            cause = errand.task.exception() if ended else None
+            raise OutcomeUnknown("the bus was closed or interrupted meanwhile") from cause
         result: T = errand.result
         return result
 
@@ -96,12 +108,15 @@ class Portal:
         while not self._stopped:
             try:
                 self.loop.run_forever()
-            except (SystemExit, KeyboardInterrupt):  # from a task of the application's
-                log.warning("a task tried to exit from moorline's thread", exc_info=True)
+            except (SystemExit, KeyboardInterrupt) as error:
+                self._interrupted(error)
         if left := asyncio.all_tasks(self.loop):
             for task in left:
                 task.cancel()
             self.loop.run_until_complete(asyncio.wait(left, timeout=1))
+
+    def _interrupted(self, error: BaseException) -> None:
+        log.warning("a task tried to exit from moorline's thread", exc_info=error)
 
     def _begin(self, errand: "_Errand") -> None:
         if self._stopped:
@@ -121,6 +136,7 @@ class _Errand:
         self.finished.acquire()
         self.context = contextvars.copy_context()
         self.task: asyncio.Task[None] | None = None
+        self.returned = False
         self.result: Any = None
         self.error: BaseException | None = None
         self._work = work
@@ -128,8 +144,19 @@ class _Errand:
     async def run(self) -> None:
         try:
             self.result = await self._work()
+            self.returned = True
         except (Exception, SystemExit) as error:
             self.error = error
+
+    def wait(self, timeout: float) -> None:
+        if timeout > threading.TIMEOUT_MAX:
+            self.finished.acquire()
+        # In two steps, so that the loop still has its turn after a pause of the whole process.
+        elif not any(self.finished.acquire(timeout=each) for each in (timeout, _LATE)):
+            raise OutcomeUnknownTimeout(
+                "the deadline has passed, and the bus's event loop is stopped or held up: "
+                "look for an async handler or a lifespan that blocks"
+            )
 
     def cancel(self) -> None:
         if self.task is not None:
