@@ -173,6 +173,30 @@ async def test_a_worker_with_nothing_to_send_leaves_a_node_that_is_cut_off(net, 
 
 
 @in_virtual_time
+async def test_an_idle_publisher_on_another_node_that_is_cut_off_leaves_it_too(net, broker):
+    async with moorline.connect(URL) as bus, bus.serve(counting([], "worker")):
+        await in_batches(30, 1, lambda n: bus.client("s").call("work", n=n))
+        bus._opened[0].publishing.address = "another node"
+        net.connections[0].go_silent(3600, heartbeats=True)
+        await eventually(lambda: bus.health().counters.reconnects and bus.health(), 15)
+        await bus.client("s", timeout=2).call("work", n=0)
+        assert bus.health().counters.reconnects == 1
+
+
+@in_virtual_time
+async def test_a_probe_that_waits_behind_a_large_message_causes_no_failover(net, broker):
+    async with moorline.connect(URL) as bus, bus.serve(counting([], "worker")):
+        await in_batches(30, 1, lambda n: bus.client("s").call("work", n=n))
+        await bus.publish("e")
+        bus._opened[0].publishing.address = "another node"
+        net.connections[0].go_silent(3600, heartbeats=True)  # as a slow line would look
+        await asyncio.sleep(4)  # so that the probe is under way
+        with pytest.raises(moorline.OutcomeUnknownTimeout):
+            await bus.publish("e", "x" * 10_000_000, timeout=60)
+        assert bus.health().counters.reconnects == 0
+
+
+@in_virtual_time
 async def test_a_broker_that_is_slow_causes_no_failover(net, broker):
     ran = []
     async with moorline.connect(URL) as bus, bus.serve(counting(ran, "worker")):
@@ -307,3 +331,21 @@ async def test_traffic_is_back_while_the_node_with_every_connection_and_leader_i
         await traffic.check_guarantees()
         assert [worker.poll() for worker in workers] == [None, None]
         await asyncio.gather(*(worker.drain() for worker in workers))
+
+
+@pytest.mark.drill
+async def test_a_worker_whose_publisher_alone_is_cut_off_moves_it_before_it_has_to_reply(
+    cluster, moorline_vhost
+):
+    url = cluster.url_for(*(each.address for each in cluster.nodes), vhost=moorline_vhost)
+    async with moorline.connect(url) as bus:
+        bus._opened[0].consuming._hosts.reverse()
+        async with bus.serve(counting([], "worker")):
+            await in_batches(30, 1, lambda n: bus.client("s").call("work", n=n))
+            at = bus.health().connections
+            assert at["publishing"] != at["consuming"]
+            [node] = (n for n in cluster.nodes if at["publishing"].endswith(f":{n.address[1]}"))
+            await asyncio.to_thread(cluster.partition, node)
+            await eventually(lambda: bus.health().connections["publishing"] != at["publishing"], 35)
+            await asyncio.to_thread(cluster.start)
+            await bus.client("s").call("work", n=0)

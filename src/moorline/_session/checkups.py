@@ -3,6 +3,8 @@
 A consumer cannot tell an empty queue from a node that is cut off from its cluster, or from a
 binding that somebody deleted. So a quiet connection tries something that takes a majority, and a
 quiet subscription binds again: at once if real traffic has just stopped, and else now and then.
+An idle publishing connection to another node is tried too, or replies would wait on its silence
+only after the callers had waited out theirs.
 """
 
 import asyncio
@@ -45,11 +47,15 @@ class Lull:
 
 class Checkups:
     def __init__(
-        self, connector: Connector, subscriptions: Callable[[], list[Subscription]]
+        self,
+        consuming: Connector,
+        subscriptions: Callable[[], list[Subscription]],
+        publishing: Connector,
+        is_sending: Callable[[], bool],
     ) -> None:
-        self._connector = connector
-        self._vigil = connector.vigil
-        self._subscriptions = subscriptions
+        self._consuming, self._subscriptions = consuming, subscriptions
+        self._publishing, self._is_sending = publishing, is_sending
+        self._vigil = consuming.vigil
         self._now = asyncio.get_running_loop().time
 
     async def probe(self) -> None:
@@ -59,10 +65,10 @@ class Checkups:
             if (count := self._received()) != lull.count:
                 vigil.heard(self._now())
             due = lull.passed(vigil.interval / vigil.scale, count)
-            connection = self._connector.connection
+            connection = self._consuming.connection
             queues = (each.source.queue for each in self._subscriptions() if each.can_be_probed)
             if due and connection and connection.manages and (queue := next(queues, None)):
-                await self._probe(connection, queue, count)
+                await self._probe_nodes(queue, count)
                 lull.looked()
 
     async def rebind(self) -> None:
@@ -80,19 +86,27 @@ class Checkups:
                         await each.rebind()
                         lull.looked()
 
-    async def _probe(self, connection: Connection, queue: str, count: int) -> None:
+    async def _probe_nodes(self, queue: str, count: int) -> None:
+        probes = [self._probe(self._consuming, queue, lambda: self._received() != count)]
+        if self._publishing.address != self._consuming.address:
+            probes.append(self._probe(self._publishing, queue, self._is_sending))
+        await asyncio.gather(*probes)
+
+    async def _probe(self, connector: Connector, queue: str, in_use: Callable[[], bool]) -> None:
         """Any answer will do, however late. But a channel can hang for good, so more are opened."""
+        connection, brief = connector.connection, connector.vigil.brief
         tries: list[asyncio.Task[None]] = []
         try:
-            while not connection.closed.done():
+            while connection and not (connection.closed.done() or connection.blocked or in_use()):
+                if tries:
+                    connector.unheard(connection, brief)
                 tries.append(asyncio.create_task(_join(connection, queue), name="moorline probe"))
                 answered, _ = await asyncio.wait(
-                    tries, timeout=self._vigil.brief, return_when=asyncio.FIRST_COMPLETED
+                    tries, timeout=brief, return_when=asyncio.FIRST_COMPLETED
                 )
-                if answered or self._received() != count:
-                    self._vigil.heard(self._now())
+                if answered:
+                    connector.vigil.heard(self._now())
                     return
-                self._connector.unheard(connection, self._vigil.brief)
         finally:
             for each in tries:
                 each.cancel()

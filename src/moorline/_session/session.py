@@ -117,7 +117,12 @@ class Session:
         """The session holds it until it is closed, whether or not anybody else does."""
         self.check_open()
         if not self._subscriptions:
-            checkups = Checkups(self.consuming, self._live_subscriptions)
+            checkups = Checkups(
+                self.consuming,
+                self._live_subscriptions,
+                self.publishing,
+                lambda: self._unconfirmed() > 0,
+            )
             self.supervisor.start("probes", checkups.probe)
             self.supervisor.start("rebinding", checkups.rebind)
         subscription = Subscription(self.consuming, source, deliver, prefetch, consumer_timeout)
@@ -170,7 +175,7 @@ class Session:
             {each.role: each.address for each in connectors},
             {each.source.queue: each.source.queue not in troubled for each in subscriptions},
             self.blocked,
-            sum(len(lane) for lane, _ in self._lanes.values()),
+            self._unconfirmed(),
             replace(self.counters),
         )
 
@@ -194,6 +199,9 @@ class Session:
 
     def _live_subscriptions(self) -> list[Subscription]:
         return [each for each in self._subscriptions if not each.ended]
+
+    def _unconfirmed(self) -> int:
+        return sum(len(lane) for lane, _ in self._lanes.values())
 
     def _leave(self, address: str, silence: Silence) -> None:
         for connector in (self.publishing, self.consuming):
