@@ -1,12 +1,13 @@
 """The plugin's contract with oslo.messaging, and its recovery."""
 
 import asyncio
+import json
 import logging
 import math
 import threading
 from asyncio import to_thread
 from collections import Counter
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 
 import oslo_messaging
@@ -347,6 +348,34 @@ async def test_it_works_under_threads_and_eventlet_and_across_a_fork(fleet, url,
     await eventually(lambda: len(fleet.processes.noted("record")) == 2 + int(env["FORKS"]))
     await server.drain()
     assert "Traceback" not in application.output + server.output
+
+
+# What a slow clean-up after a dead node does: the names go, and the queues' processes live on.
+FORGET_QUEUES = (
+    "[rabbit_db_queue:delete(Name, normal) || Name <- rabbit_amqqueue:list_names(<<%s>>)], ok."
+)
+
+
+@lengthy
+@pytest.mark.rabbitmq4
+@pytest.mark.parametrize("auto_delete", [False, True])
+async def test_an_agent_recovers_when_the_broker_forgets_its_new_queues_and_says_nothing(
+    fleet, cluster, moorline_vhost, proxy, proxy_url, auto_delete
+):
+    fleet.options = {"amqp_auto_delete": auto_delete}
+    server = await to_thread(fleet.enter_context, serve(fleet, Held(), "agents", "a", proxy_url))
+    target = Target(topic="agents", server="a", version="2.0")
+    client = oslo_messaging.get_rpc_client(server.transport, target, timeout=2)
+
+    async def works():
+        with suppress(oslo_messaging.MessagingException):
+            return await to_thread(client.call, {}, "echo", value=True)
+
+    await eventually(works)
+    proxy.cut()
+    await eventually(works)
+    await to_thread(cluster.nodes[0].ctl, "eval", FORGET_QUEUES % json.dumps(moorline_vhost))
+    await eventually(works, 60)
 
 
 @lengthy

@@ -5,7 +5,8 @@ import functools
 import signal
 import time
 from collections import Counter
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
+from unittest.mock import Mock
 
 import pytest
 from hypothesis import given
@@ -14,8 +15,9 @@ from hypothesis import strategies as st
 import moorline
 from moorline._drill import network, virtual
 from moorline._rpc.chase import Chase
+from moorline._session.subscription import Source
 from moorline._session.vigil import GHOST_TIME, Vigil
-from moorline._transport.interface import Fault, Message, Outcome
+from moorline._transport.interface import Fault, Message, Outcome, Queue, Topology
 from moorline.testing import MemoryBroker, Proxy, eventually
 from tests.support.raw import Raw, dial, send
 from tests.support.tools import in_batches
@@ -349,3 +351,19 @@ async def test_a_worker_whose_publisher_alone_is_cut_off_moves_it_before_it_has_
             await eventually(lambda: bus.health().connections["publishing"] != at["publishing"], 35)
             await asyncio.to_thread(cluster.start)
             await bus.client("s").call("work", n=0)
+
+
+@in_virtual_time
+async def test_the_only_consumer_of_an_auto_delete_queue_does_not_step_down(net, broker):
+    """It would have to cancel, and the queue would go with its messages."""
+    source = Source("q", Topology(queues=(Queue("q", auto_delete=True),)))
+    async with moorline.connect(URL) as bus:
+        subscription = bus._opened[0].subscribe(source, lambda _: None, 1)
+        subscription.lull = cancelled = Mock(side_effect=nullcontext)
+        await subscription.wait_started()
+        net.connections[-1].go_silent(60, heartbeats=False)
+        await asyncio.sleep(300)
+        assert cancelled.call_count == 0
+        bus._opened[0].subscribe(source, lambda _: None, 1)
+        await asyncio.sleep(300)
+        assert cancelled.call_count == 1

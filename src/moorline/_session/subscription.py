@@ -11,6 +11,7 @@ other message. So the new one outranks it, until the ghost must have gone.
 
 import asyncio
 import logging
+import math
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from dataclasses import dataclass, replace
@@ -34,6 +35,9 @@ from moorline._transport.interface import (
 
 log = logging.getLogger("moorline")
 
+# Every node that outlives another deletes that one's transient queues, by name. So the slowest can
+# take a new queue of the same name, or its bindings, and does not cancel that queue's consumers.
+_CLEAN_UP = 0.5
 _SECOND_LOOKS = 1.0, 4.0, 15.0
 
 
@@ -50,6 +54,10 @@ class Source:
     probe: bool = False  # as with a private queue, a passing consumer does no harm
     #: Gives it a new name. On RabbitMQ 4, that of a classic queue is stuck while its node is down.
     rename: "Callable[[], Source] | None" = None
+
+    @property
+    def is_transient(self) -> bool:
+        return any(not queue.durable or queue.auto_delete for queue in self.topology.queues)
 
     def has(self, argument: str) -> object:
         """The value that the queue is declared with."""
@@ -172,7 +180,7 @@ class Subscription:
     async def _keep_consuming(self) -> None:
         backoff, now = Backoff(), asyncio.get_running_loop().time
         while True:
-            connection, lasted = None, 0.0
+            connection, since = None, math.inf
             try:
                 connection = await self._connector.wait_connected()
                 receiver = await self._attach(connection)
@@ -180,13 +188,13 @@ class Subscription:
                 recovering = self._started.is_set()
                 self._recovered()
                 if recovering:
+                    await self._verify_later(connection, receiver)
                     with suppress(Fault):  # its receiver has ended
-                        await self._verify_later(connection, receiver)
-                        await self._step_down(receiver)
+                        await self._step_down(connection, receiver)
                 fault: Exception = await asyncio.shield(receiver.closed)
-                lasted = now() - since
             except (ConfigError, Fault, TimeoutError) as error:
                 fault = error
+            lasted = max(0.0, now() - since)
             if isinstance(fault, ConfigError | Refused) and not self._started.is_set():
                 self._refuse(str(fault))
                 return
@@ -205,7 +213,8 @@ class Subscription:
             try:
                 receiver = await self._consume(connection)
             except NotFound:
-                pass
+                if self.source.is_transient:
+                    await asyncio.sleep(_CLEAN_UP)
             else:
                 await self._verify(connection, receiver)
                 return receiver
@@ -228,19 +237,34 @@ class Subscription:
         raise receiver.closed.result()
 
     async def _verify_later(self, connection: Connection, receiver: Receiver) -> None:
-        """Clean-up after a dead node may still be running, and remove bindings just made."""
-        topology = self.source.topology
-        if topology.bindings and any(not q.durable or q.auto_delete for q in topology.queues):
-            for pause in _SECOND_LOOKS:
-                await asyncio.wait([receiver.closed], timeout=pause)
-                await self._verify(connection, receiver)
-                self._recovered()
+        """Clean-up after a dead node may still be running, and remove what was just made."""
+        for pause in _SECOND_LOOKS if self.source.is_transient else ():
+            await asyncio.wait([receiver.closed], timeout=pause)
+            if not receiver.closed.done() and await self._consumers(connection) == 0:
+                receiver.abandon()
+                raise NotFound("the broker removed the queue without telling its consumer")
+            await self._verify(connection, receiver)
+            self._recovered()
 
-    async def _step_down(self, receiver: Receiver) -> None:
+    async def _consumers(self, connection: Connection) -> int | None:
+        """Of the queue that has this name now. None if the broker does not say."""
+        try:
+            async with asyncio.timeout(OPERATION_TIMEOUT):
+                return (await connection.inspect(self.address)).consumers
+        except NotFound:
+            return 0
+        except (Fault, TimeoutError):
+            return None
+
+    async def _step_down(self, connection: Connection, receiver: Receiver) -> None:
         """Left above the other workers, it would get all the work that it has room for."""
-        if self._rank:
+        auto_delete = any(queue.auto_delete for queue in self.source.topology.queues)
+        while self._rank:
             await asyncio.wait([receiver.closed], timeout=GHOST_TIME)
-        if self._rank and not receiver.closed.done():
+            if receiver.closed.done():
+                return
+            if auto_delete and (await self._consumers(connection) or 0) < 2:
+                continue  # the queue would go with its last consumer, which outranks nobody
             self._rank = 0
             async with self.lull(), self._busy, asyncio.timeout(OPERATION_TIMEOUT):
                 await receiver.cancel()
