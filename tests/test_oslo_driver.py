@@ -1,7 +1,6 @@
 """The plugin's contract with oslo.messaging, and its recovery."""
 
 import asyncio
-import json
 import logging
 import math
 import threading
@@ -352,15 +351,16 @@ async def test_it_works_under_threads_and_eventlet_and_across_a_fork(fleet, url,
 
 # What a slow clean-up after a dead node does: the names go, and the queues' processes live on.
 FORGET_QUEUES = (
-    "[rabbit_db_queue:delete(Name, normal) || Name <- rabbit_amqqueue:list_names(<<%s>>)], ok."
+    "[rabbit_db_queue:delete(Name, normal) || "
+    '{_, _, _, <<"%s", _/binary>>} = Name <- rabbit_amqqueue:list_names(<<"%s">>)], ok.'
 )
 
 
 @lengthy
 @pytest.mark.rabbitmq4
-@pytest.mark.parametrize("auto_delete", [False, True])
+@pytest.mark.parametrize(("prefix", "auto_delete"), [("reply_", False), ("agents", True)])
 async def test_an_agent_recovers_when_the_broker_forgets_its_new_queues_and_says_nothing(
-    fleet, cluster, moorline_vhost, proxy, proxy_url, auto_delete
+    fleet, cluster, moorline_vhost, proxy, proxy_url, prefix, auto_delete
 ):
     fleet.options = {"amqp_auto_delete": auto_delete}
     server = await to_thread(fleet.enter_context, serve(fleet, Held(), "agents", "a", proxy_url))
@@ -374,7 +374,7 @@ async def test_an_agent_recovers_when_the_broker_forgets_its_new_queues_and_says
     await eventually(works)
     proxy.cut()
     await eventually(works)
-    await to_thread(cluster.nodes[0].ctl, "eval", FORGET_QUEUES % json.dumps(moorline_vhost))
+    await to_thread(cluster.nodes[0].ctl, "eval", FORGET_QUEUES % (prefix, moorline_vhost))
     await eventually(works, 60)
 
 
