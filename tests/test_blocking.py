@@ -16,6 +16,11 @@ from moorline.testing import eventually
 
 pytestmark = pytest.mark.lengthy
 
+green_threads = pytest.mark.parametrize(
+    "patch",
+    ["from eventlet import monkey_patch", "from gevent.monkey import patch_all as monkey_patch"],
+)
+
 
 @pytest.mark.parametrize("name", ["Bus", "Client", "DeadLetters", "Worker"])
 def test_it_has_the_same_names_and_parameters(name):
@@ -161,10 +166,7 @@ def test_a_task_that_exits_does_not_take_the_bus_with_it(moorline_blocking_bus):
         bus.client("s").call(careless)
 
 
-@pytest.mark.parametrize(
-    "patch",
-    ["from eventlet import monkey_patch", "from gevent.monkey import patch_all as monkey_patch"],
-)
+@green_threads
 async def test_buses_under_green_threads_share_a_loop_and_survive_fork(processes, patch):
     process = processes.script(f"""
         {patch}
@@ -285,10 +287,7 @@ def test_a_deadline_holds_while_the_loop_is_held_up(moorline_blocking_bus, how):
         release.set()
 
 
-@pytest.mark.parametrize(
-    "patch",
-    ["from eventlet import monkey_patch", "from gevent.monkey import patch_all as monkey_patch"],
-)
+@green_threads
 async def test_ctrl_c_during_the_loops_turn_reaches_the_main_green_thread(processes, patch):
     process = processes.script(f"""
         {patch}

@@ -91,9 +91,7 @@ class Bus:
         addressed = self._dialect.address(message, priority)
         for _, each in addressed:
             session.check_size(each.body)
-        deadline = session.loop.time() + (
-            tuning.timeout if timeout is None else seconds("timeout", timeout)
-        )
+        deadline = session.loop.time() + self._timeout(timeout)
         for route, each in addressed:
             sending = session.send(
                 route, each, deadline - session.loop.time(), mandatory=require_subscriber
@@ -168,6 +166,9 @@ class Bus:
                 caller.close()
         for error in filter(None, outcomes):
             raise error
+
+    def _timeout(self, given: float | None) -> float:
+        return self._settings.tuning.timeout if given is None else seconds("timeout", given)
 
     def _twin(self) -> "Bus":
         return Bus(self._settings, self._layout, self._dialect)

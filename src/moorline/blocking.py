@@ -29,7 +29,6 @@ from moorline._errors import BusClosed
 from moorline._events import watch
 from moorline._events.wire import HeaderValue
 from moorline._health import Health
-from moorline._numbers import seconds
 from moorline._rpc import client
 from moorline._service import Service
 from moorline._settings import Options
@@ -101,7 +100,6 @@ class Bus:
         require_subscriber: bool = False,
         priority: str | None = None,
     ) -> str:
-        default = self._core._settings.tuning.timeout
         return self._run(
             lambda bus: bus.publish(
                 name,
@@ -113,7 +111,7 @@ class Bus:
                 require_subscriber=require_subscriber,
                 priority=priority,
             ),
-            default if timeout is None else seconds("timeout", timeout),
+            self._core._timeout(timeout),
         )
 
     def serve(
