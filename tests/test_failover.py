@@ -45,7 +45,8 @@ async def test_killing_each_node_in_turn_loses_nothing_and_repeats_no_method(
 
 @sized("restarts", 4, 40)
 async def test_a_rolling_restart_of_the_workers_gives_no_error(url, bus, processes, restarts):
-    workers = await asyncio.gather(processes.worker("shop"), processes.worker("shop"))
+    # RabbitMQ 3.10 disconnects a worker that consumes a queue which another is still creating.
+    workers = [await processes.worker("shop") for _ in range(2)]
     async with Traffic(url, processes) as traffic:
         for _ in range(restarts):
             old = workers.pop(0)

@@ -36,7 +36,11 @@ def declares(proxy):
     return sum(proxy.sent[name] for name in ("Exchange.Declare", "Queue.Declare", "Queue.Bind"))
 
 
-async def test_steady_traffic_sends_no_declare_and_a_reconnect_one_round(connect, proxy, proxy_url):
+async def test_steady_traffic_sends_no_declare_and_a_reconnect_one_round(
+    connect, proxy, proxy_url, monkeypatch
+):
+    # The quarantine has no traffic, and would be asked after on a machine that takes a minute.
+    monkeypatch.setattr("moorline._session.checkups._VERIFY_PERIOD", 3600)
     service = moorline.Service("s")
 
     @service.on("e")
@@ -198,9 +202,11 @@ async def test_a_forgotten_subscription_comes_back_exactly_once(
 
 
 @both_apis
+@pytest.mark.usefixtures("frequent_checkups")
 async def test_a_deleted_queue_is_rebuilt_and_nothing_else_is_touched(
-    connect, proxy, proxy_url, service, raw, caplog
+    connect, proxy, proxy_url, service, raw, caplog, monkeypatch
 ):
+    monkeypatch.setattr("moorline._session.backoff._PROVEN", 0)  # as if it had run for long
     bus = await connect(proxy_url)
     async with bus.serve(service):
         consumes = proxy.sent["Basic.Consume"]
@@ -209,9 +215,8 @@ async def test_a_deleted_queue_is_rebuilt_and_nothing_else_is_touched(
         assert await bus.client("s").call("ping") == "pong"
     assert len(logged(caplog, "subscription to 's'")) == 2
     assert proxy.accepted == 2
-    assert (
-        proxy.sent["Basic.Consume"] <= consumes + 3
-    )  # one that finds nothing, one that works, replies
+    # One that finds nothing, one that works, and one for replies.
+    assert proxy.sent["Basic.Consume"] <= consumes + 3
 
 
 async def test_a_queue_that_comes_back_different_is_reported_until_it_is_mended(

@@ -1,7 +1,6 @@
 """Nodes that hang or are cut off, and pauses that must not be taken for that."""
 
 import asyncio
-import functools
 import signal
 import time
 from collections import Counter
@@ -13,30 +12,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import moorline
-from moorline._drill import network, virtual
+from moorline._drill import network
 from moorline._rpc.chase import Chase
 from moorline._session.subscription import Source
 from moorline._session.vigil import GHOST_TIME, Vigil
 from moorline._transport.interface import Fault, Message, Outcome, Queue, Topology
-from moorline.testing import MemoryBroker, Proxy, eventually
+from moorline.testing import Proxy, eventually
 from tests.support.raw import Raw, dial, send
 from tests.support.tools import in_batches
 from tests.support.traffic import Traffic
-
-URL = "memory://silence"
-
-
-def in_virtual_time(test):
-    @functools.wraps(test)
-    def run():
-        broker = MemoryBroker("silence")
-        try:
-            virtual.run(lambda net: test(net, broker))
-        finally:
-            broker.discard()
-
-    del run.__wrapped__  # so that pytest does not take its parameters for fixtures
-    return run
+from tests.support.virtual import URL, in_virtual_time
 
 
 def connections_of(net, name):

@@ -160,9 +160,9 @@ class _End:
             self._connection.ends.remove(self)
             self.closed.set_result(reason)
 
-    def abandon(self) -> None:
+    def abandon(self, reason: Fault | None = None) -> None:
         self._connection.up.carry(self._abandon)
-        self.end(Fault("closed by this process"))
+        self.end(reason or Fault("closed by this process"))
 
     def _tell(self, callback: Callable[[T], None], what: T) -> None:
         self._connection.down.carry(lambda: None if self.closed.done() else callback(what))

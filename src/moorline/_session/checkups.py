@@ -1,10 +1,11 @@
 """Looks into subscriptions that have gone quiet. Those with traffic cost the broker nothing.
 
-A consumer cannot tell an empty queue from a node that is cut off from its cluster, or from a
-binding that somebody deleted. So a quiet connection tries something that takes a majority, and a
-quiet subscription binds again: at once if real traffic has just stopped, and else now and then.
-An idle publishing connection to another node is tried too, or replies would wait on its silence
-only after the callers had waited out theirs.
+A consumer cannot tell an empty queue from a node that is cut off from its cluster, from a binding
+that somebody deleted, or from a queue that was deleted without a word to it. So a quiet connection
+tries something that takes a majority, and a quiet subscription asks after its queue and binds
+again: at once if real traffic has just stopped, and else now and then. An idle publishing
+connection to another node is tried too, or replies would wait on its silence only after the
+callers had waited out theirs.
 """
 
 import asyncio
@@ -13,13 +14,13 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from moorline._session.connector import Connector
-from moorline._session.subscription import Subscription
-from moorline._transport.interface import Connection, Fault
+from moorline._session.connector import OPERATION_TIMEOUT, Connector
+from moorline._session.subscription import UNTOLD, Subscription
+from moorline._transport.interface import Connection, Fault, NotFound
 
-_PROBE_AFTER, _REBIND_AFTER = 1.0, 3.0  # seconds of quiet
+_PROBE_AFTER, _VERIFY_AFTER = 1.0, 3.0  # seconds of quiet
 _TRAFFIC = 20  # deliveries that earn a look
-_PROBE_PERIOD, _REBIND_PERIOD = 15.0, 60.0
+_PROBE_PERIOD, _VERIFY_PERIOD = 15.0, 60.0
 _LOWEST_PRIORITY = -100
 
 
@@ -71,20 +72,44 @@ class Checkups:
                 await self._probe_nodes(queue, count)
                 lull.looked()
 
-    async def rebind(self) -> None:
+    async def verify(self) -> None:
         lulls: dict[Subscription, Lull] = {}
         while True:
             await asyncio.sleep(self._vigil.interval)
             lulls = {
-                each: lulls.get(each) or Lull(_REBIND_AFTER, _REBIND_PERIOD)
+                each: lulls.get(each) or Lull(_VERIFY_AFTER, _VERIFY_PERIOD)
                 for each in self._subscriptions()
-                if each.source.rebind
             }
             for each, lull in lulls.items():
                 if lull.passed(self._vigil.interval, each.received) and not each.trouble:
                     with suppress(Fault, TimeoutError):
-                        await each.rebind()
+                        await self._verify(each)
                         lull.looked()
+
+    async def _verify(self, subscription: Subscription) -> None:
+        connection, receiver = self._consuming.connection, subscription.receiver
+        if connection is None or receiver is None or not connection.manages:
+            return
+        if fault := await self._forgotten(connection, subscription):
+            receiver.abandon(fault)
+        elif subscription.source.rebind:
+            await subscription.rebind()
+
+    async def _forgotten(self, connection: Connection, subscription: Subscription) -> Fault | None:
+        """RabbitMQ 3.10 can move a consumer back onto the queue that it is deleting."""
+        received = subscription.received
+        try:
+            async with asyncio.timeout(OPERATION_TIMEOUT):
+                for pause in (0, self._vigil.brief):  # a delivery may be on its way
+                    await asyncio.sleep(pause)
+                    state = await connection.inspect(subscription.address)
+                    if subscription.received != received or not subscription.is_owed(state):
+                        return None
+        except NotFound:
+            return NotFound(UNTOLD)
+        except (Fault, TimeoutError):
+            return None
+        return Fault("the broker has messages waiting, and gives this consumer none")
 
     async def _probe_nodes(self, queue: str, count: int) -> None:
         probes = [self._probe(self._consuming, queue, lambda: self._received() != count)]
@@ -118,7 +143,7 @@ class Checkups:
 
 async def _join(connection: Connection, queue: str) -> None:
     """Joining a quorum queue's consumers is a write to its log."""
-    with suppress(Fault):  # its subscription will find that out too
+    with suppress(Fault):  # a refusal is an answer too
         receiver = await connection.receiver(queue)
         try:
             await receiver.consume(lambda _: None, 1, priority=_LOWEST_PRIORITY)

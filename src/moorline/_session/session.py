@@ -124,7 +124,7 @@ class Session:
                 lambda: self._unconfirmed() > 0,
             )
             self.supervisor.start("probes", checkups.probe)
-            self.supervisor.start("rebinding", checkups.rebind)
+            self.supervisor.start("checks of quiet queues", checkups.verify)
         subscription = Subscription(self.consuming, source, deliver, prefetch, consumer_timeout)
         self._subscriptions = [*self._live_subscriptions(), subscription]
         subscription.start(self.supervisor)

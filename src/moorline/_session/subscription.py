@@ -23,11 +23,13 @@ from moorline._session.backoff import Backoff
 from moorline._session.connector import CLOSE_TIMEOUT, OPERATION_TIMEOUT, Connector
 from moorline._session.vigil import GHOST_TIME
 from moorline._transport.interface import (
+    Cancelled,
     Connection,
     Delivery,
     Fault,
     NotFound,
     Position,
+    QueueState,
     Receiver,
     Refused,
     Topology,
@@ -35,10 +37,14 @@ from moorline._transport.interface import (
 
 log = logging.getLogger("moorline")
 
+UNTOLD = "the broker removed the queue without telling its consumer"
+
 # Every node that outlives another deletes that one's transient queues, by name. So the slowest can
 # take a new queue of the same name, or its bindings, and does not cancel that queue's consumers.
 _CLEAN_UP = 0.5
 _SECOND_LOOKS = 1.0, 4.0, 15.0
+
+_DELETING, _DELETING_POLL = 2.0, 0.05
 
 
 @dataclass(frozen=True, slots=True)
@@ -122,9 +128,17 @@ class Subscription:
     @property
     def can_be_probed(self) -> bool:
         """While it has room, a consumer beneath it is given nothing."""
-        source, idle = self.source, self.receiver is not None and not self.receiver.unsettled
-        harmless = (source.probe or source.private) and idle and not self.trouble
-        return harmless and source.has("x-queue-type") == "quorum" and self.is_awaited()
+        harmless = (self.source.probe or self.source.private) and self._is_idle
+        return harmless and self.source.has("x-queue-type") == "quorum" and self.is_awaited()
+
+    @property
+    def _is_idle(self) -> bool:
+        return self.receiver is not None and not self.receiver.unsettled and not self.trouble
+
+    def is_owed(self, queue: QueueState) -> bool:
+        """Whether a broker that knows of this consumer would be sending it something."""
+        standing_by = queue.consumers > 0 and self.source.has("x-single-active-consumer")
+        return queue.ready > 0 and self._is_idle and not standing_by and not self.source.stream
 
     def start(self, owner: supervisor.Supervisor) -> None:
         self._task = owner.start(f"subscription to {self.source.queue}", self._keep_consuming)
@@ -205,7 +219,17 @@ class Subscription:
             self.trouble = str(fault) or "the broker does not answer"
             self.on_lost()
             await self._log_loss(connection, fault)
+            if isinstance(fault, Cancelled) and connection is not None and connection.manages:
+                await self._wait_deleted(connection)
             await backoff.wait(lasted)
+
+    async def _wait_deleted(self, connection: Connection) -> None:
+        """RabbitMQ drops a connection that consumes a half-deleted quorum queue."""
+        with suppress(Fault, TimeoutError):
+            async with asyncio.timeout(_DELETING):
+                while True:
+                    await connection.inspect(self.address)
+                    await asyncio.sleep(_DELETING_POLL)
 
     async def _attach(self, connection: Connection) -> Receiver:
         recovering = self._started.is_set()
@@ -242,7 +266,7 @@ class Subscription:
             await asyncio.wait([receiver.closed], timeout=pause)
             if not receiver.closed.done() and await self._consumers(connection) == 0:
                 receiver.abandon()
-                raise NotFound("the broker removed the queue without telling its consumer")
+                raise NotFound(UNTOLD)
             await self._verify(connection, receiver)
             self._recovered()
 

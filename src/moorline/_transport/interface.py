@@ -33,6 +33,10 @@ class NotFound(Fault):
     halts = True  # if it ends a sender, the broker took nothing after the message that found it out
 
 
+class Cancelled(Fault):
+    """The broker ended a consumer. If it is deleting the queue, it has not finished yet."""
+
+
 class Silence(Fault):
     """The node stopped answering. The rest of its cluster may not know that for a minute."""
 
@@ -223,8 +227,8 @@ class Receiver(Protocol):
     def reject(self, tag: int) -> None:
         """Give the message to the queue's dead-letter target."""
 
-    def abandon(self) -> None:
-        """End it, without waiting for the broker."""
+    def abandon(self, reason: Fault | None = None) -> None:
+        """End it, without waiting for the broker. A ``reason`` tells how the broker lost it."""
 
     async def close(self) -> None:
         """End it, and wait until the broker has taken in all that was settled."""

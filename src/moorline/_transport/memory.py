@@ -207,8 +207,8 @@ class _End:
                 self._release()
                 self._connection.post(lambda: self.closed.set_result(reason))
 
-    def abandon(self) -> None:
-        self.end(Fault("closed by this process"))
+    def abandon(self, reason: Fault | None = None) -> None:
+        self.end(reason or Fault("closed by this process"))
 
     async def close(self) -> None:
         self.abandon()

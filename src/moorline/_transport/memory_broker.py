@@ -18,6 +18,7 @@ from msgspec.structs import replace
 from moorline._topics import matches
 from moorline._transport.interface import (
     Binding,
+    Cancelled,
     Exchange,
     Fault,
     Message,
@@ -100,7 +101,9 @@ class Broker:
         if (queue := self.queues.pop(name, None)) is not None:
             self.bindings = {binding: None for binding in self.bindings if binding.queue != name}
             for consumer in list(queue.consumers):
-                consumer.evict(Fault("the broker cancelled the consumer: the queue was deleted"))
+                consumer.evict(
+                    Cancelled("the broker cancelled the consumer: the queue was deleted")
+                )
 
     def delete_exchange(self, name: str) -> None:
         self.exchanges.pop(name, None)

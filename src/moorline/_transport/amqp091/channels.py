@@ -12,6 +12,7 @@ from moorline._transport.amqp091 import frames
 from moorline._transport.amqp091.faults import translate
 from moorline._transport.amqp091.stream import RawChannel, Stream
 from moorline._transport.interface import (
+    Cancelled,
     Delivery,
     Fault,
     Message,
@@ -216,6 +217,8 @@ class Receiver(Channel):
 
     def abandon(self, reason: Fault | None = None) -> None:
         self._flush_acks()
+        if reason is not None:  # RabbitMQ 3.10 drops a connection that cancels on a deleted queue
+            self.raw.forget_consumers()
         super().abandon(reason)
 
     async def close(self) -> None:
@@ -254,7 +257,7 @@ class Receiver(Channel):
 
     def _on_cancelled(self, _: object) -> None:
         self.abandon(
-            Fault(
+            Cancelled(
                 "the broker cancelled the consumer: the queue was deleted, its node is down, "
                 "or a message was held for longer than consumer_timeout"
             )

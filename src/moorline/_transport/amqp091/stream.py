@@ -33,6 +33,10 @@ class RawChannel(Channel):
     #: With the last number, whether all before it are meant too, and whether it is positive.
     on_confirm: Callable[[int, bool, bool], None]
 
+    def forget_consumers(self) -> None:
+        """So that closing does not cancel them first."""
+        self._consumers.clear()
+
     def _on_deliver(
         self, method_frame: frame.Method[Any], header: frame.Header, body: bytes
     ) -> None:

@@ -6,7 +6,14 @@ from proton import SASL
 
 from moorline._settings import Endpoint
 from moorline._transport import rabbitmq, sockets
-from moorline._transport.interface import Fault, NotFound, Oversized, Refused, Unencodable
+from moorline._transport.interface import (
+    Cancelled,
+    Fault,
+    NotFound,
+    Oversized,
+    Refused,
+    Unencodable,
+)
 
 _KINDS: dict[str, type[Fault]] = {
     "amqp:not-found": NotFound,
@@ -27,7 +34,7 @@ def from_condition(condition: Any) -> Fault:
         return Fault("ended by the broker, which gave no reason")
     name, text = str(condition.name), str(condition.description or condition.name)
     if name == "amqp:resource-deleted":
-        return Fault(f"the broker cancelled the link: {text}")
+        return Cancelled(f"the broker cancelled the link: {text}")
     if name in _PERMANENT:
         return Refused(
             text, rabbitmq.VHOST_CURE if "virtual host" in text else rabbitmq.cure_for(text)

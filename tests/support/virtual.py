@@ -1,0 +1,21 @@
+"""Tests that run on a simulated network, where minutes take no time."""
+
+import functools
+
+from moorline._drill import virtual
+from moorline.testing import MemoryBroker
+
+URL = "memory://virtual"
+
+
+def in_virtual_time(test):
+    @functools.wraps(test)
+    def run():
+        broker = MemoryBroker("virtual")
+        try:
+            virtual.run(lambda net: test(net, broker))
+        finally:
+            broker.discard()
+
+    del run.__wrapped__  # so that pytest does not take its parameters for fixtures
+    return run

@@ -1,0 +1,79 @@
+"""Consumers that the broker has lost without telling them, and quiet ones that it has not."""
+
+import asyncio
+
+import pytest
+
+import moorline
+from moorline.testing import eventually
+from tests.support.tools import Gate, in_batches, logged
+from tests.support.virtual import URL, in_virtual_time
+
+EVENTS = "moorline.events.s.wait"
+
+
+def waiting_at(gate, **options):
+    service = moorline.Service("s", concurrency=1, prefetch=1)
+    service.on("e", **options)(gate.wait)
+    return service
+
+
+def receivers(bus):
+    return [each.receiver for each in bus._opened[0]._subscriptions]
+
+
+@pytest.mark.usefixtures("frequent_checkups")
+async def test_queues_that_are_deleted_without_a_word_are_rebuilt(bus, raw, monkeypatch, caplog):
+    monkeypatch.setattr(
+        "moorline._transport.amqp091.channels.Receiver._on_cancelled", lambda *_: None
+    )
+    service = waiting_at(gate := Gate())
+    service.method(lambda: "pong", name="ping")
+    gate.open()
+    async with bus.serve(service):
+        await bus.client("s").call("ping")
+        for queue in (queues := list(bus.health().subscriptions)):
+            await raw.delete(queue)
+        await eventually(lambda: len(logged(caplog, "restored")) == len(queues))
+        assert len(logged(caplog, "without telling its consumer")) == len(queues) == 5
+        assert await bus.client("s").call("ping") == "pong"
+        await bus.publish("e")
+        await gate.reached()
+
+
+@in_virtual_time
+async def test_a_forgotten_worker_rejoins_when_the_others_have_a_backlog(net, broker):
+    forgotten, other = Gate(), Gate()
+    async with moorline.connect(URL) as bus, bus.serve(waiting_at(forgotten)):
+        broker._state.queue(EVENTS).consumers.clear()
+        async with moorline.connect(URL) as second, second.serve(waiting_at(other)):
+            await in_batches(3, 1, lambda n: bus.publish("e", n))
+            await eventually(lambda: forgotten.arrived, 65)
+            forgotten.open()
+            other.open()
+
+
+@in_virtual_time
+async def test_a_forgotten_stand_by_takes_over_when_it_is_the_last(net, broker):
+    gate = Gate()
+    gate.open()
+    async with moorline.connect(URL) as bus, bus.serve(waiting_at(gate, single_active=True)):
+        broker._state.queue(EVENTS).consumers.clear()
+        await bus.publish("e")
+        await eventually(lambda: gate.arrived, 65)
+
+
+@in_virtual_time
+async def test_a_backlog_disturbs_neither_a_busy_worker_nor_its_stand_by(net, broker):
+    gate = Gate()
+    async with (
+        moorline.connect(URL) as a,
+        moorline.connect(URL) as b,
+        a.serve(waiting_at(gate, single_active=True)),
+        b.serve(waiting_at(gate, single_active=True)),
+    ):
+        before = receivers(a) + receivers(b)
+        await in_batches(3, 1, lambda n: b.publish("e", n))
+        await asyncio.sleep(150)
+        assert (receivers(a) + receivers(b), gate.arrived) == (before, [0])
+        gate.open()
