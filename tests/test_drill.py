@@ -102,6 +102,7 @@ async def drill(tmp_path, *options, **env):
 
 @pytest.mark.broker
 @pytest.mark.lengthy
+@pytest.mark.timeout(600)  # a drill that misses a message waits four minutes before it says which
 async def test_a_drill_on_a_real_cluster_passes(tmp_path):
     code, report = await drill(
         tmp_path, "--minutes=0.2", "--faults=deleted-exchange,cut", "--rate=10"

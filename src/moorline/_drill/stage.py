@@ -33,6 +33,7 @@ FAULTS = {
 
 _RECOVERY = 90.0
 _DRAIN = 240.0  # RabbitMQ takes 180 s to try again with a retry that it could not hand over
+_COLLECTING = 60.0
 _POLL = 0.5
 
 
@@ -96,8 +97,8 @@ class Stage(ABC):
         history, until = self.history, self.now()
         while True:
             for far in (False, True):
-                with suppress(interface.Fault):  # a replica damaged by the faults can crash it
-                    async with self.connection(far) as connection:
+                with suppress(interface.Fault, TimeoutError):  # the faults may have hurt a replica
+                    async with asyncio.timeout(_COLLECTING), self.connection(far) as connection:
                         await workload.collect(connection, history.note)
             missing = (any(checker.lost(history, each, until)) for each in streams)
             if self.now() >= until + patience or not any(missing):
