@@ -10,6 +10,7 @@ import pytest
 
 import moorline
 from moorline import _queues
+from moorline._events import topology
 from moorline._transport.interface import Binding, Exchange
 from moorline.testing import eventually
 from tests.support.matrix import any_url, everywhere, sized  # noqa: F401
@@ -127,6 +128,32 @@ async def test_a_retry_waits_in_the_broker_and_reaches_only_the_failed_subscript
     assert [each[1:] for each in attempts] == [(n, "e", {"h": "v"}) for n in (1, 2, 3)]
     assert all(later[0] - earlier[0] > 0.95 for earlier, later in pairwise(attempts))
     assert (bystander, await bus.dead_letters("s").count()) == ([1], 0)
+
+
+async def test_a_retry_leaves_a_queue_that_lacks_its_ttl_and_then_no_longer_expires(
+    bus, service, monkeypatch
+):
+    """A new queue is like that for a moment on RabbitMQ 3.10."""
+
+    def without_ttl(*arguments, retry_queue=topology.retry_queue):
+        del (queue := retry_queue(*arguments)).arguments["x-message-ttl"]
+        return queue
+
+    monkeypatch.setattr(topology, "retry_queue", without_ttl)
+    runs = []
+
+    @service.on("e", concurrency=1, prefetch=1, retry=moorline.Retry(delay=0.3))
+    async def handle(what: str, context: moorline.Context):
+        runs.append((what, context.attempt))
+        if runs == [("fails", 1)]:
+            await bus.publish("e", "keeps the retry waiting")
+            raise OSError
+        await asyncio.sleep(0 if what == "fails" else 1)
+
+    async with bus.serve(service):
+        await bus.publish("e", "fails")
+        await eventually(lambda: ("fails", 2) in runs)
+    assert (len(runs), await bus.dead_letters("s").count()) == (3, 0)
 
 
 async def test_more_attempts_than_the_brokers_default_delivery_limit_are_honoured(bus, service):

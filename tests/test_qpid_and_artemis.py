@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import closing
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 from msgspec.structs import replace
@@ -147,6 +148,7 @@ async def test_forced_detaches_lose_nothing_and_cost_no_connection(peer, bus):
 async def test_a_retry_is_a_delivery_time_and_the_last_failure_a_dead_letter(peer, bus):
     peer.create("moorline.events.s.fail", exchange=EVENTS, pattern="order.*")
     service, attempts = moorline.Service("s"), []
+    peer._route = routed = Mock(wraps=peer._route)
 
     @service.on("order.*", retry=moorline.Retry(attempts=3, delay=0.1))
     def fail(context: moorline.Context):
@@ -160,6 +162,7 @@ async def test_a_retry_is_a_delivery_time_and_the_last_failure_a_dead_letter(pee
     assert "on purpose" in letter.annotations["x-moorline-error"]
     assert "moorline.events::moorline.events.s.fail" in peer.addresses
     assert len(peer.queues["q"]) == 1
+    assert [call.args[2].ttl for call in routed.call_args_list] == [0] * 4
 
 
 async def test_a_dead_letter_lasts_though_its_event_was_not_meant_to(peer, bus):

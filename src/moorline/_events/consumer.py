@@ -67,7 +67,7 @@ class Consumer:
         self._settler = crew.settler
         self._copies_handled = Ledger(_COPIES_REMEMBERED)
         self._quarantine = quarantine
-        self._retry_routes: dict[float, Route] = {}
+        self._retry_routes: dict[int, Route] = {}
         crew.settler.backstopped.add(self.source.queue)
         quarantine.takers[self.source.queue] = lambda each: self.deliver(each, quarantined=True)
 
@@ -204,12 +204,15 @@ class Consumer:
         if delay is None:
             self._settler.dead_letter(job, self.source.queue, reason, traceback)
             return
-        if delay not in self._retry_routes:
-            queue = topology.retry_queue(self._service, self._handler, delay)
-            self._retry_routes[delay] = route_to(queue)
+        milliseconds = max(1, round(delay * 1000))
+        if (route := self._retry_routes.get(milliseconds)) is None:
+            queue = topology.retry_queue(self._service, self._handler, milliseconds)
+            route = self._retry_routes[milliseconds] = route_to(queue)
         self._session.counters.retried += 1
         headers = {_headers.ATTEMPT: attempt + 1, _headers.RESENT: None}
-        self._settler.set_aside(job, self.source.queue, self._retry_routes[delay], headers)
+        # On RabbitMQ 3.10 a new queue takes messages before it knows its TTL. Without an expiry of
+        # its own, such a message would stay at the head for good, and hold up all that follow.
+        self._settler.set_aside(job, self.source.queue, route, headers, expiration=milliseconds)
 
 
 def _attempt(job: Job) -> int:

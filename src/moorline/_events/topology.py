@@ -39,9 +39,8 @@ def subscription(service: str, handler: EventHandler, bind: Bind) -> Source:
     return Source(queue.name, topology, rebind=True)
 
 
-def retry_queue(service: str, handler: EventHandler, delay: float) -> Queue:
+def retry_queue(service: str, handler: EventHandler, milliseconds: int) -> Queue:
     """One for each delay, since a queue expires only the message at its head."""
-    milliseconds = max(1, round(delay * 1000))
     return _queues.quorum(
         f"moorline.retry.{service}.{handler.name}.{milliseconds}",
         _queues.forwarding_to(queue_name(service, handler)) | {"x-message-ttl": milliseconds},

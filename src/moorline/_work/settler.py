@@ -136,7 +136,14 @@ class Settler:
         self.set_aside(job, origin, self._dead_route, headers, then)
 
     def set_aside(
-        self, job: Job, origin: str, route: Route, headers: dict[str, Any], then: Then | None = None
+        self,
+        job: Job,
+        origin: str,
+        route: Route,
+        headers: dict[str, Any],
+        then: Then | None = None,
+        *,
+        expiration: int | None = None,
     ) -> None:
         """Move it to the queue that ``route`` is named after, with a record of where it was."""
         message = job.delivery.message
@@ -146,7 +153,7 @@ class Settler:
             _headers.EXCHANGE: message.exchange or message.header(_headers.EXCHANGE),
             _headers.ROUTING_KEY: routing_key_of(message),
         }
-        copy = copy_for(route.name, message, record | headers)
+        copy = replace(copy_for(route.name, message, record | headers), expiration=expiration)
         self.move(job, route, copy, then, backstop=origin in self.backstopped)
 
     def move(

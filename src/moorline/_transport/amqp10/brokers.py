@@ -84,7 +84,8 @@ class Qpid(Broker):
             return Node(message.exchange, _TOPIC), message
         if (delay := self._delays.get(message.routing_key)) is not None:
             due = {"x-opt-delivery-time": round(time.time() * 1000) + delay[1]}
-            message = replace(message, routing_key=delay[0], headers=(message.headers or {}) | due)
+            headers = (message.headers or {}) | due
+            message = replace(message, routing_key=delay[0], headers=headers, expiration=None)
         return self._queue(message.routing_key), message
 
     def address_field(self, message: Message) -> str:
