@@ -48,19 +48,16 @@ async def test_a_forgotten_worker_rejoins_when_the_others_have_a_backlog(net, br
         broker._state.queue(EVENTS).consumers.clear()
         async with moorline.connect(URL) as second, second.serve(waiting_at(other)):
             await in_batches(3, 1, lambda n: bus.publish("e", n))
-            await eventually(lambda: forgotten.arrived, 65)
+            await eventually(lambda: forgotten.arrived, 130)
             forgotten.open()
             other.open()
 
 
 @in_virtual_time
-async def test_a_forgotten_stand_by_takes_over_when_it_is_the_last(net, broker):
-    gate = Gate()
-    gate.open()
-    async with moorline.connect(URL) as bus, bus.serve(waiting_at(gate, single_active=True)):
-        broker._state.queue(EVENTS).consumers.clear()
-        await bus.publish("e")
-        await eventually(lambda: gate.arrived, 65)
+async def test_a_forgotten_consumer_rejoins_a_queue_that_has_no_other(net, broker):
+    async with moorline.connect(URL) as bus, bus.serve(waiting_at(Gate(), single_active=True)):
+        (consumers := broker._state.queue(EVENTS).consumers).clear()
+        await eventually(lambda: consumers, 130)
 
 
 @in_virtual_time
@@ -77,3 +74,28 @@ async def test_a_backlog_disturbs_neither_a_busy_worker_nor_its_stand_by(net, br
         await asyncio.sleep(150)
         assert (receivers(a) + receivers(b), gate.arrived) == (before, [0])
         gate.open()
+
+
+# Stops every node's quorum queues from committing for seven seconds, as a stalled disk does.
+STALL = (
+    "[rpc:call(Node, sys, suspend, [ra_log_wal]) || Node <- [node() | nodes()]], "
+    "[timer:apply_after(7000, rpc, call, [Node, sys, resume, [ra_log_wal]]) "
+    "|| Node <- [node() | nodes()]], ok."
+)
+
+
+@pytest.mark.lengthy
+@pytest.mark.usefixtures("frequent_checkups")
+async def test_a_stalled_queue_is_not_taken_for_one_that_has_lost_its_consumer(
+    cluster, bus, caplog
+):
+    """It shows a backlog to a worker that has acknowledged all that it had."""
+    service, gate = moorline.Service("s", concurrency=4, prefetch=4), Gate()
+    service.method(gate.wait)
+    async with bus.serve(service):
+        await in_batches(16, 16, lambda n: bus.client("s").cast("wait", who=n))
+        await gate.reached(4)
+        await asyncio.to_thread(cluster.nodes[0].ctl, "eval", STALL)
+        gate.open()
+        await gate.reached(16)
+    assert not logged(caplog, "subscription to")

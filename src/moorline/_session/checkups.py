@@ -22,6 +22,7 @@ _PROBE_AFTER, _VERIFY_AFTER = 1.0, 3.0  # seconds of quiet
 _TRAFFIC = 20  # deliveries that earn a look
 _PROBE_PERIOD, _VERIFY_PERIOD = 15.0, 60.0
 _LOWEST_PRIORITY = -100
+_DOUBT = 30.0  # a queue that has stalled gives the same signs as one that has lost its consumer
 
 
 @dataclass(slots=True)
@@ -44,6 +45,19 @@ class Lull:
 
     def looked(self) -> None:
         self._counted, self._since = self.count, self.period * random.uniform(0, 0.25)
+
+
+@dataclass(slots=True)
+class Doubt:
+    """For how long every look has seen the same bad sign."""
+
+    _sign: object = None
+    _since: float = 0.0
+
+    def lasted(self, now: float, sign: object) -> float:
+        if sign is None or sign != self._sign:
+            self._sign, self._since = sign, now
+        return now - self._since
 
 
 class Checkups:
@@ -73,43 +87,39 @@ class Checkups:
                 lull.looked()
 
     async def verify(self) -> None:
-        lulls: dict[Subscription, Lull] = {}
+        watched: dict[Subscription, tuple[Lull, Doubt]] = {}
         while True:
             await asyncio.sleep(self._vigil.interval)
-            lulls = {
-                each: lulls.get(each) or Lull(_VERIFY_AFTER, _VERIFY_PERIOD)
+            watched = {
+                each: watched.get(each) or (Lull(_VERIFY_AFTER, _VERIFY_PERIOD), Doubt())
                 for each in self._subscriptions()
             }
-            for each, lull in lulls.items():
+            for each, (lull, doubt) in watched.items():
                 if lull.passed(self._vigil.interval, each.received) and not each.trouble:
                     with suppress(Fault, TimeoutError):
-                        await self._verify(each)
+                        await self._verify(each, doubt)
                         lull.looked()
 
-    async def _verify(self, subscription: Subscription) -> None:
+    async def _verify(self, subscription: Subscription, doubt: Doubt) -> None:
+        """RabbitMQ 3.10 can move a consumer back onto the queue that it is deleting."""
         connection, receiver = self._consuming.connection, subscription.receiver
         if connection is None or receiver is None or not connection.manages:
             return
-        if fault := await self._forgotten(connection, subscription):
-            receiver.abandon(fault)
-        elif subscription.source.rebind:
-            await subscription.rebind()
-
-    async def _forgotten(self, connection: Connection, subscription: Subscription) -> Fault | None:
-        """RabbitMQ 3.10 can move a consumer back onto the queue that it is deleting."""
-        received = subscription.received
         try:
             async with asyncio.timeout(OPERATION_TIMEOUT):
-                for pause in (0, self._vigil.brief):  # a delivery may be on its way
-                    await asyncio.sleep(pause)
-                    state = await connection.inspect(subscription.address)
-                    if subscription.received != received or not subscription.is_owed(state):
-                        return None
+                unknown = subscription.seems_unknown_to(
+                    await connection.inspect(subscription.address)
+                )
         except NotFound:
-            return NotFound(UNTOLD)
+            receiver.abandon(NotFound(UNTOLD))
+            return
         except (Fault, TimeoutError):
-            return None
-        return Fault("the broker has messages waiting, and gives this consumer none")
+            unknown = False
+        sign = (receiver, receiver.received) if unknown else None
+        if doubt.lasted(self._now(), sign) >= _DOUBT * self._vigil.scale:
+            receiver.abandon(Fault("the queue does not seem to know of this consumer"))
+        elif subscription.source.rebind:
+            await subscription.rebind()
 
     async def _probe_nodes(self, queue: str, count: int) -> None:
         probes = [self._probe(self._consuming, queue, lambda: self._received() != count)]

@@ -135,10 +135,10 @@ class Subscription:
     def _is_idle(self) -> bool:
         return self.receiver is not None and not self.receiver.unsettled and not self.trouble
 
-    def is_owed(self, queue: QueueState) -> bool:
-        """Whether a broker that knows of this consumer would be sending it something."""
-        standing_by = queue.consumers > 0 and self.source.has("x-single-active-consumer")
-        return queue.ready > 0 and self._is_idle and not standing_by and not self.source.stream
+    def seems_unknown_to(self, queue: QueueState) -> bool:
+        """The queue has no consumer, or has messages waiting that this one has room for."""
+        passed_over = queue.ready > 0 and not self.source.has("x-single-active-consumer")
+        return self._is_idle and not self.source.stream and (passed_over or not queue.consumers)
 
     def start(self, owner: supervisor.Supervisor) -> None:
         self._task = owner.start(f"subscription to {self.source.queue}", self._keep_consuming)
@@ -154,8 +154,8 @@ class Subscription:
         if connection is not None and connection.manages and not self.trouble and not self.ended:
             try:
                 await self._declare(connection, Topology(bindings=self.source.topology.bindings))
-            except NotFound:
-                await self._declare(connection)
+            except NotFound:  # a queue that was declared here would be left with no consumer
+                await self._declare(connection, replace(self.source.topology, queues=()))
 
     async def cancel(self) -> None:
         """Take no more messages. Those in hand can still be settled."""
