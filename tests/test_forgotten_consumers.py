@@ -6,7 +6,7 @@ import pytest
 
 import moorline
 from moorline.testing import eventually
-from tests.support.tools import Gate, in_batches, logged
+from tests.support.tools import Gate, in_batches, logged, receivers
 from tests.support.virtual import URL, in_virtual_time
 
 EVENTS = "moorline.events.s.wait"
@@ -16,10 +16,6 @@ def waiting_at(gate, **options):
     service = moorline.Service("s", concurrency=1, prefetch=1)
     service.on("e", **options)(gate.wait)
     return service
-
-
-def receivers(bus):
-    return [each.receiver for each in bus._opened[0]._subscriptions]
 
 
 @pytest.mark.usefixtures("frequent_checkups")
@@ -55,9 +51,12 @@ async def test_a_forgotten_worker_rejoins_when_the_others_have_a_backlog(net, br
 
 @in_virtual_time
 async def test_a_forgotten_consumer_rejoins_a_queue_that_has_no_other(net, broker):
-    async with moorline.connect(URL) as bus, bus.serve(waiting_at(Gate(), single_active=True)):
+    gate = Gate()
+    async with moorline.connect(URL) as bus, bus.serve(waiting_at(gate, single_active=True)):
         (consumers := broker._state.queue(EVENTS).consumers).clear()
+        await bus.publish("e")
         await eventually(lambda: consumers, 130)
+        gate.open()
 
 
 @in_virtual_time

@@ -310,7 +310,7 @@ async def test_a_link_that_the_downstream_refuses_still_collects(url, far_url, r
 async def test_a_removal_takes_no_confirmed_message_with_it(url, far_url, raw):
     link = between(url, far_url)
     async with raw.connection() as connection:
-        for moment in range(0, 60, 10):
+        for moment in range(0, 180, 30):
             async with running(link) as runner:
                 with pytest.raises(moorline.ConfigError, match="message_ttl is part of its buffer"):
                     await runner.update([between(url, far_url, message_ttl=1)])
@@ -319,6 +319,33 @@ async def test_a_removal_takes_no_confirmed_message_with_it(url, far_url, raw):
             outcome = await send(await connection.sender(), Message("x", "k", b"1"))
             assert (await removing is not None) == (outcome is Outcome.ACCEPTED)
             await links.remove(link, force=True)
+
+
+@pytest.fixture
+async def stopped():
+    """A link that has run on ``memory://``, and its upstream."""
+    up, down = MemoryBroker("stopped-up"), MemoryBroker("stopped-down")
+    async with running(link := between(up.url, down.url)):
+        pass
+    yield link, up
+    up.discard(), down.discard()
+
+
+async def test_of_two_removals_at_once_one_does_it_all(stopped):
+    link, up = stopped
+    left = await asyncio.gather(links.remove(link), links.remove(link))
+    assert set(left) == {None, "its queues, because another runner is on them"}
+    assert await Raw(up.url).lacks("moorline.link.l.lead")
+
+
+async def test_during_an_alarm_only_force_removes_a_link(stopped, monkeypatch):
+    link, up = stopped
+    monkeypatch.setattr("moorline.links._removal.OPERATION_TIMEOUT", 0.2)
+    up.block("low on disk")
+    with pytest.raises(moorline.MoorlineError, match="low on disk"):
+        await links.remove(link)
+    assert await links.remove(link, force=True) is None
+    assert await Raw(up.url).lacks("moorline.link.l")
 
 
 async def test_messages_whose_confirms_are_lost_still_go_before_those_not_yet_written():

@@ -92,7 +92,7 @@ class DeadLetters:
     async def count(self) -> int:
         async with self._session.borrow() as connection, asyncio.timeout(OPERATION_TIMEOUT):
             try:
-                return (await connection.inspect(self._queue)).ready
+                return await count_waiting(connection, self._queue)
             except NotFound:
                 raise ConfigError(
                     f"there is no queue {self._queue!r}: no service named {self._service!r} has "
@@ -122,23 +122,38 @@ class DeadLetters:
                 if receiver.closed.done():  # so the last acknowledgement may be lost
                     raise receiver.closed.result()
             finally:
-                await self._give_back(connection, receiver, tags, present - len(tags))
+                await _give_back(connection, receiver, tags, present - len(tags))
 
-    async def _give_back(
-        self, connection: Connection, receiver: Receiver, tags: Iterable[int], untaken: int
-    ) -> None:
-        """A queue takes a moment to show them again, and the next operation must find them."""
-        expected = untaken + receiver.unsettled
-        for tag in tags:
-            receiver.requeue(tag)
+
+async def count_waiting(connection: Connection, queue: str) -> int:
+    """A queue that seems empty is asked for a message, which only its leader can refuse."""
+    while (state := await connection.inspect(queue)).is_blank:
+        receiver = await connection.receiver(queue)
         try:
-            with suppress(Fault, TimeoutError):
-                async with asyncio.timeout(CLOSE_TIMEOUT):
-                    while (await connection.inspect(self._queue)).ready < expected:
-                        await asyncio.sleep(0.005)
-                    await receiver.close()
+            if (delivery := await receiver.get()) is None:
+                return 0
+            untaken = (await connection.inspect(queue)).ready
+            await _give_back(connection, receiver, [delivery.tag], untaken)
         finally:
             receiver.abandon()
+    return state.ready
+
+
+async def _give_back(
+    connection: Connection, receiver: Receiver, tags: Iterable[int], untaken: int
+) -> None:
+    """A queue takes a moment to show them again, and the next operation must find them."""
+    expected = untaken + receiver.unsettled
+    for tag in tags:
+        receiver.requeue(tag)
+    try:
+        with suppress(Fault, TimeoutError):
+            async with asyncio.timeout(CLOSE_TIMEOUT):
+                while (await connection.inspect(receiver.address)).ready < expected:
+                    await asyncio.sleep(0.005)
+                await receiver.close()
+    finally:
+        receiver.abandon()
 
 
 def _read(message: Message) -> DeadLetter:

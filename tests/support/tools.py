@@ -70,3 +70,7 @@ def memory_alarm(node):
         yield
     finally:
         node.clear_alarm()
+
+
+def receivers(bus):
+    return [each.receiver for each in bus._opened[0]._subscriptions]

@@ -11,6 +11,7 @@ import sqlalchemy as sa
 
 import moorline
 from moorline import _json, _queues, links
+from moorline._dead_letters import count_waiting
 from moorline._drill.history import STREAMS, Note, Outcome, Seen, Sent, Stream
 from moorline._events.topology import EXCHANGE
 from moorline._rpc import wire
@@ -148,7 +149,7 @@ async def collect(connection: Connection, note: Note) -> None:
 
 async def _empty(connection: Connection, queue: str, take: Callable[[Delivery], None]) -> None:
     with suppress(NotFound):
-        if count := (await connection.inspect(queue)).ready:
+        if count := await count_waiting(connection, queue):
             receiver = await connection.receiver(queue)
             await receiver.consume(take, 1000)
             while (receiver.received < count or receiver.unsettled) and not receiver.closed.done():

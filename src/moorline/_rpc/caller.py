@@ -177,7 +177,8 @@ class Caller:
         if gone < calls[-1][0] and (connection := connector.connection) and connection.manages:
             with suppress(Fault, TimeoutError):
                 async with asyncio.timeout(connector.vigil.brief):
-                    gone = gone if (await connection.inspect(queue)).ready else math.inf
+                    state = await connection.inspect(queue)
+                    gone = gone if state.ready or state.is_blank else math.inf
         for place, chase in calls:
             if place < gone:
                 chase.saw_taken()

@@ -136,9 +136,9 @@ class Subscription:
         return self.receiver is not None and not self.receiver.unsettled and not self.trouble
 
     def seems_unknown_to(self, queue: QueueState) -> bool:
-        """The queue has no consumer, or has messages waiting that this one has room for."""
-        passed_over = queue.ready > 0 and not self.source.has("x-single-active-consumer")
-        return self._is_idle and not self.source.stream and (passed_over or not queue.consumers)
+        """The queue has messages waiting that it would be sending to this consumer."""
+        standing_by = queue.consumers > 0 and self.source.has("x-single-active-consumer")
+        return queue.ready > 0 and self._is_idle and not standing_by and not self.source.stream
 
     def start(self, owner: supervisor.Supervisor) -> None:
         self._task = owner.start(f"subscription to {self.source.queue}", self._keep_consuming)

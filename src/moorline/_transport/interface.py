@@ -124,6 +124,11 @@ class QueueState:
     ready: int  # messages waiting, without those that a consumer holds
     consumers: int
 
+    @property
+    def is_blank(self) -> bool:
+        """RabbitMQ also says so of any quorum queue whose leader is away, or is 250 ms late."""
+        return not self.ready and not self.consumers
+
 
 class Message(msgspec.Struct):
     exchange: str  # the empty name routes straight to the queue named by routing_key

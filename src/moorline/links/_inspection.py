@@ -11,6 +11,7 @@ from moorline._errors import MoorlineError
 from moorline._session.connector import OPERATION_TIMEOUT
 from moorline._session.session import Session
 from moorline.links._config import End, Link
+from moorline.links._removal import delete
 from moorline.links._upstream import Queues, Record, look
 
 _STALE = 15.0
@@ -44,13 +45,11 @@ async def status(link: Link) -> Status:
                 if end == "downstream":
                     return "up"
                 async with session.borrow() as connection, asyncio.timeout(OPERATION_TIMEOUT):
-                    names = queues.source, queues.parked.name, queues.lead.name
-                    source, parked, lead = [await look(connection, name) for name in names]
                     return (
                         await queues.read_record(connection),
-                        source.ready,
-                        parked.ready,
-                        lead.consumers,
+                        (await look(connection, queues.source)).ready,
+                        await queues.count_parked(connection),
+                        (await look(connection, queues.lead.name)).consumers,
                     )
         except MoorlineError as error:
             return str(error)
@@ -83,7 +82,7 @@ async def remove(link: Link, *, force: bool = False) -> str | None:
     """
     async with _session(link, "upstream") as session, session.borrow() as connection:
         async with asyncio.timeout(OPERATION_TIMEOUT):
-            return await Queues(link).delete(connection, force)
+            return await delete(session, connection, Queues(link), force)
 
 
 async def replay(link: Link) -> int:
@@ -91,7 +90,7 @@ async def replay(link: Link) -> int:
     queues = Queues(link)
     async with _session(link, "upstream") as session:
         async with session.borrow() as connection, asyncio.timeout(OPERATION_TIMEOUT):
-            parked = (await look(connection, queues.parked.name)).ready
+            parked = await queues.count_parked(connection)
         replayed = len(await DeadLetters(session, queues.parking_name).replay()) if parked else 0
     if replayed < parked:
         raise MoorlineError(

@@ -8,7 +8,6 @@ from contextlib import suppress
 from moorline._errors import ConfigError, MoorlineError
 from moorline._session.backoff import Backoff
 from moorline._session.connector import CLOSE_TIMEOUT, OPERATION_TIMEOUT
-from moorline._session.outgoing import Route
 from moorline._session.session import Session
 from moorline._session.subscription import Source
 from moorline._transport.interface import (
@@ -16,7 +15,6 @@ from moorline._transport.interface import (
     Delivery,
     Fault,
     Feature,
-    Message,
     Refused,
     Topology,
 )
@@ -24,14 +22,13 @@ from moorline.links._config import Link
 from moorline.links._exchange import ExchangeTurn
 from moorline.links._forwarder import complain
 from moorline.links._queue import QueueTurn
+from moorline.links._removal import ANOTHER_RUNNER, delete
 from moorline.links._turn import REFUSED_PAUSE, Turn
-from moorline.links._upstream import ANOTHER_RUNNER, Queues
+from moorline.links._upstream import Queues
 
 log = logging.getLogger("moorline")
 
 TICK = 1.0
-
-_TICKS = Route("ticks", retry_returned=None, retry_rejected=None)
 
 
 class Life:
@@ -110,7 +107,7 @@ class Life:
             await started()
             while not self._chosen.is_set():
                 with suppress(MoorlineError):
-                    await up.send(_TICKS, Message("", self.queues.lead.name, b""), TICK)
+                    await self.queues.tick(up, TICK)
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._chosen.wait(), TICK)
                 if not self._chosen.is_set():
@@ -184,9 +181,8 @@ class Life:
     async def _clean_up(self, up: Session) -> None:
         try:
             async with asyncio.timeout(self._grace / 2):
-                self.left_behind = await self.queues.delete(
-                    await up.consuming.wait_connected(0), False
-                )
+                connection = await up.consuming.wait_connected(0)
+                self.left_behind = await delete(up, connection, self.queues, force=False)
         except (MoorlineError, Fault, TimeoutError) as error:
             why = up.consuming.trouble or str(error) or "the upstream does not answer"
             self.left_behind = f"its queues, moorline.link.{self.link.name} and the rest: {why}"

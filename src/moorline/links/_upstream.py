@@ -8,7 +8,10 @@ from typing import Any
 import msgspec
 
 from moorline import _queues
+from moorline._dead_letters import count_waiting
 from moorline._errors import ConfigError
+from moorline._session.outgoing import Route
+from moorline._session.session import Session
 from moorline._transport.interface import (
     Binding,
     Connection,
@@ -17,15 +20,13 @@ from moorline._transport.interface import (
     NotFound,
     Queue,
     QueueState,
-    Topology,
 )
 from moorline.links._config import Link
 
 FORMAT = 1
-ANOTHER_RUNNER = "its queues, because another runner is on them"
 
 _READ_TRIES = 40
-_LAST_ARRIVALS = 0.2  # for messages that were routed just before a binding went
+_TICKS = Route("ticks", retry_returned=None, retry_rejected=None)
 
 
 class Bound(msgspec.Struct, frozen=True):
@@ -79,30 +80,15 @@ class Queues:
                 await asyncio.sleep(random.uniform(0, 0.1))
         return Record()
 
-    async def delete(self, connection: Connection, force: bool) -> str | None:
-        """Delete those that hold nothing, or with ``force`` all. Returns what was left, and why."""
-        if not await _unused(connection, self.lead) or not await _unused(connection, self.buffer):
-            return ANOTHER_RUNNER
-        if not force and (backlog := await self._close_buffer(connection)):
-            return f"{self.buffer.name!r} with a backlog of {backlog}"
-        # The parked queue can look empty while somebody is reading it.
-        for queue in (self.buffer, self.lead, self.record, *([self.parked] if force else [])):
-            await connection.delete(queue.name)
-        parked = (await look(connection, self.parked.name)).ready
-        return f"{self.parked.name!r} with {parked} parked" if parked else None
+    async def tick(self, up: Session, timeout: float) -> None:
+        """Whoever receives it has the lead."""
+        await up.send(_TICKS, Message("", self.lead.name, b""), timeout)
 
-    async def _close_buffer(self, connection: Connection) -> int:
-        """Stop an empty buffer from taking more. One with a backlog is left as it was."""
-        if backlog := (await look(connection, self.buffer.name)).ready:
-            return backlog
-        bindings = tuple(map(self.binding, (await self.read_record(connection)).bindings))
-        for binding in bindings:
-            with suppress(NotFound):
-                await connection.unbind(binding)
-        await asyncio.sleep(_LAST_ARRIVALS if bindings else 0)
-        if backlog := (await look(connection, self.buffer.name)).ready:
-            await connection.declare(Topology(bindings=bindings))
-        return backlog
+    async def count_parked(self, connection: Connection) -> int:
+        try:
+            return await count_waiting(connection, self.parked.name)
+        except NotFound:
+            return 0
 
 
 async def look(connection: Connection, queue: str) -> QueueState:
@@ -110,15 +96,6 @@ async def look(connection: Connection, queue: str) -> QueueState:
         return await connection.inspect(queue)
     except NotFound:
         return QueueState(0, 0)
-
-
-async def _unused(connection: Connection, queue: Queue) -> bool:
-    """A queue counts a consumer that has just left until it has taken its messages back."""
-    for _ in range(25):
-        if not (await look(connection, queue.name)).consumers:
-            return True
-        await asyncio.sleep(0.02)
-    return False
 
 
 async def _peek(connection: Connection, queue: Queue) -> list[bytes]:

@@ -26,6 +26,8 @@ def translate(error: BaseException) -> Fault:
             return _from_reply(error.reply_code, str(error.reply_text))
         case exceptions.ChannelClosedByClient() | exceptions.ConnectionClosedByClient():
             return Fault("closed by this process")
+        case exceptions.ConnectionWrongStateError():
+            return Fault("the connection has closed")
     return sockets.translate(error)
 
 
