@@ -348,6 +348,14 @@ async def test_during_an_alarm_only_force_removes_a_link(stopped, monkeypatch):
     assert await Raw(up.url).lacks("moorline.link.l")
 
 
+async def test_a_clean_up_that_an_alarm_holds_up_names_it(stopped, caplog):
+    link, up = stopped
+    async with running(between(link.upstream, link.downstream, cleanup="on-stop"), grace=1):
+        up.block("low on disk")
+    [warning] = logged(caplog, "left behind its queues")
+    assert "low on disk" in warning
+
+
 async def test_messages_whose_confirms_are_lost_still_go_before_those_not_yet_written():
     up, down = MemoryBroker("order-up"), MemoryBroker("order-down")
     link = between(up.url, down.url)

@@ -184,7 +184,7 @@ class Life:
                 connection = await up.consuming.wait_connected(0)
                 self.left_behind = await delete(up, connection, self.queues, force=False)
         except (MoorlineError, Fault, TimeoutError) as error:
-            why = up.consuming.trouble or str(error) or "the upstream does not answer"
+            why = up.consuming.trouble or str(error) or up.blocked or "the upstream does not answer"
             self.left_behind = f"its queues, moorline.link.{self.link.name} and the rest: {why}"
         if self.left_behind is not None:
             level = logging.INFO if self.left_behind == ANOTHER_RUNNER else logging.WARNING
