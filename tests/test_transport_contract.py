@@ -14,11 +14,13 @@ from moorline._transport.interface import (
     Message,
     NotFound,
     Outcome,
+    Queue,
     QueueState,
     Refused,
     Topology,
 )
 from moorline.testing import eventually
+from tests.conftest import on_rabbitmq4
 from tests.support.matrix import AMQP10, any_url  # noqa: F401
 from tests.support.raw import dial, send
 
@@ -172,9 +174,12 @@ async def test_the_consumer_of_higher_priority_goes_first(connection):
 
 
 async def test_deleting_a_queue_ends_its_receiver(connection):
-    receiver, _ = await consume(connection)
-    await connection.delete("q")
-    assert "cancelled" in str(await receiver.closed)
+    """RabbitMQ 3.10 does not always tell a quorum queue's consumer: the checkups see to that."""
+    await connection.declare(Topology(queues=(Queue("classic"),)))
+    for queue in ("classic", "q") if on_rabbitmq4() else ("classic",):
+        receiver, _ = await consume(connection, queue=queue)
+        await connection.delete(queue)
+        assert "cancelled" in str(await asyncio.wait_for(receiver.closed, 30))
 
 
 async def test_closing_ends_senders_and_receivers(connection):
