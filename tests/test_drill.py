@@ -127,6 +127,17 @@ async def test_a_broken_build_is_caught_on_a_real_cluster(tmp_path, build, fault
     assert any(guarantee in each["guarantee"] for each in report["verdicts"] if each["violations"])
 
 
+@pytest.mark.drill
+async def test_a_broker_that_cannot_be_mended_ends_the_drill_with_a_report(tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "from moorline.testing import ClusterError, Node\n"
+        "def fail(node): raise ClusterError('its replicas stay behind')\n"
+        "Node.wait_caught_up = fail\n"
+    )
+    code, report = await drill(tmp_path, "--faults=kill", "--rate=10", PYTHONPATH=str(tmp_path))
+    assert (code, report["passed"], len(report["faults"])) == (1, True, 1)
+
+
 def test_a_mistaken_option_starts_nothing(tmp_path):
     (tmp_path / "kept").touch()
     for options, reason in (("--faults freze", "freeze"), (f"--out {tmp_path}", "not empty")):

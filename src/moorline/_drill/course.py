@@ -11,7 +11,7 @@ from pathlib import Path
 from moorline._drill.real import RealStage
 from moorline._drill.report import Report
 from moorline._drill.stage import schedule
-from moorline.testing import Cluster
+from moorline.testing import Cluster, ClusterError
 
 _BETWEEN = 4.0  # seconds of calm around each fault
 
@@ -41,8 +41,13 @@ async def run(
         for kind in schedule(random.Random(plan.seed), plan.faults):
             recovered = await stage.strike(kind, plan.hold)
             await asyncio.sleep(_BETWEEN)
-            if not recovered or stage.now() >= end:
+            if not recovered or stage.unmended or stage.now() >= end:
                 break
         await stage.finish()
     (report := Report.of(stage.history, broker, plan.seed)).write(folder)
+    if stage.unmended:
+        raise ClusterError(
+            f"the drill ended early, with {'no' if report.passed else 'a'} violation "
+            f"({folder / 'report.html'}), because {stage.unmended}"
+        )
     return report

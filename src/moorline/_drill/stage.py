@@ -4,7 +4,7 @@ import asyncio
 import random
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 
 from moorline._drill import checker, workload
 from moorline._drill.history import Fault, History, Stream
@@ -12,6 +12,7 @@ from moorline._events.topology import EXCHANGE
 from moorline._session.vigil import GHOST_TIME
 from moorline._transport import interface
 from moorline._transport.interface import Connection
+from moorline.testing import ClusterError
 
 #: A fault is in effect while its context is entered, and gives the name of what it struck.
 Strike = AbstractAsyncContextManager[str]
@@ -49,6 +50,7 @@ class Stage(ABC):
     def __init__(self, seed: int) -> None:
         self.history = History(workload.TIMEOUT)
         self.doing = "starting"
+        self.unmended: str | None = None  # why the cluster can take no more faults
         self.chance = random.Random(seed)
         self.now = asyncio.get_running_loop().time
 
@@ -68,9 +70,14 @@ class Stage(ABC):
             await self._settle(GHOST_TIME, "cast", "event")
         self.doing, start = kind, self.now()
         strike: Callable[[], Strike] = getattr(self, kind.replace("-", "_"))
-        async with strike() as target:
+        async with AsyncExitStack() as mending:
+            target = await mending.enter_async_context(strike())
             self.doing, struck = f"{kind} of {target}", self.now()
             await asyncio.sleep(FAULTS[kind] if hold is None or not FAULTS[kind] else hold)
+            try:
+                await mending.aclose()
+            except ClusterError as error:
+                self.unmended = f"the broker did not get over the {self.doing}: {error}"
         end = self.now()
         self.doing = f"recovering from {self.doing}"
         recovered = await self.wait_flowing()
