@@ -1,6 +1,7 @@
 import asyncio
 import json
 import random
+import threading
 import time
 from collections import defaultdict
 from dataclasses import dataclass
@@ -287,6 +288,27 @@ async def test_clean_restarts_keep_the_order(bus, service):
         before = len(seen)
         async with bus.serve(service):
             await eventually(lambda: len(seen) >= min(15, before + 1))  # noqa: B023
+    async with bus.serve(service):
+        await eventually(lambda: len(seen) >= 15)
+    assert seen == list(range(15))
+
+
+async def test_a_stop_just_after_an_acknowledgement_keeps_the_order(bus, service):
+    """That has made room for one more event, which is on its way as the worker stops."""
+    seen, published, second = [], Gate(), threading.Event()
+
+    @service.on("n", concurrency=1, prefetch=10)
+    async def handle(n: int):
+        seen.append(n)
+        await published.wait()
+        if n == 1:
+            second.set()
+            await asyncio.sleep(0.01)
+
+    async with bus.serve(service):
+        await in_batches(15, 1, lambda n: bus.publish("n", n))
+        published.open()
+        assert await asyncio.to_thread(second.wait, 30)
     async with bus.serve(service):
         await eventually(lambda: len(seen) >= 15)
     assert seen == list(range(15))

@@ -173,7 +173,8 @@ class Worker:
                 subscription = self._consume(inlet.source, deliver, service.intake)
                 subscription.lull = partial(responder.lull, subscription)
         for consumer in consumers:
-            self._consume(consumer.source, consumer.deliver, consumer.intake)
+            subscription = self._consume(consumer.source, consumer.deliver, consumer.intake)
+            subscription.lull = partial(consumer.lull, subscription)
         timeouts = [
             service.intake.consumer_timeout,
             *(c.intake.consumer_timeout for c in consumers),

@@ -1,7 +1,9 @@
 """One subscription of a worker: run the handler, then acknowledge, retry or dead-letter."""
 
+import asyncio
 import logging
-from collections.abc import Hashable
+from collections.abc import AsyncIterator, Hashable
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any, Literal
 
@@ -12,6 +14,7 @@ from moorline._events import topology
 from moorline._events.dialect import Contents, Dialect
 from moorline._service import EventHandler
 from moorline._session.outgoing import Route
+from moorline._session.subscription import Subscription
 from moorline._topics import matches
 from moorline._transport.interface import Delivery
 from moorline._work import failures
@@ -25,6 +28,7 @@ from moorline._work.settler import route_to
 log = logging.getLogger("moorline")
 
 _COPIES_REMEMBERED = 1024
+_IN_TRANSIT, _POLL = 0.5, 0.005
 
 
 class EventJob(Job):
@@ -59,8 +63,8 @@ class Consumer:
         )
         self._service = service
         self._handler = handler
-        in_order = handler.ordered or handler.intake.concurrency == 1
-        self._suspect = SUSPECT_IN_ORDER if in_order else SUSPECT
+        self._in_order = bool(handler.ordered) or handler.intake.concurrency == 1
+        self._suspect = SUSPECT_IN_ORDER if self._in_order else SUSPECT
         self._crew = crew
         self._dialect = dialect
         self._session = crew.session
@@ -94,6 +98,18 @@ class Consumer:
         for job in self.scheduler.take_waiting():
             if job.delivery.live:
                 self.scheduler.submit(job)
+
+    @asynccontextmanager
+    async def lull(self, subscription: Subscription) -> AsyncIterator[None]:
+        """An event that crosses a cancel would go back to the queue ahead of those in hand."""
+        receiver = subscription.receiver
+        with self._settler.withholding():
+            if self._in_order and receiver is not None:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_IN_TRANSIT):
+                        while 0 < receiver.unsettled < subscription.prefetch:
+                            await asyncio.sleep(_POLL)
+            yield
 
     def hand_back(self) -> None:
         for job in sorted(self.scheduler.take_waiting(), key=lambda job: job.delivery.tag):
