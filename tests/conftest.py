@@ -60,6 +60,7 @@ def certificates(tmp_path_factory):
 def moorline_cluster_options(certificates):
     refusals = REFUSALS_OF_4_3 if REFUSE_DEPRECATED else {}
     return {
+        "nodes": int(os.environ.get("NODES", 3)),
         "plugins": ["rabbitmq_auth_mechanism_ssl"],
         "config": lambda node: {
             "max_message_size": BROKER_MESSAGE_LIMIT,
