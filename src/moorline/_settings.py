@@ -35,6 +35,7 @@ class Options(TypedDict, total=False):
     max_message_size: int
     reply_retry: float
     idle_queue_expiry: float
+    resubscribe_wait: float
     credentials: Credentials
     password_file: FilePath
     auth_mechanism: Mechanism
@@ -59,6 +60,7 @@ class Tuning(msgspec.Struct, frozen=True, kw_only=True):
     max_message_size: int = DEFAULT_MESSAGE_SIZE
     reply_retry: float = 60.0
     idle_queue_expiry: float = 300.0
+    resubscribe_wait: float = 30.0
     password_file: str | None = None
     auth_mechanism: Mechanism = "plain"
     ca_file: str | None = None
@@ -170,6 +172,8 @@ def _load_tuning(values: dict[str, Any]) -> Tuning:
         raise ConfigError(f"bad connection option: {error}") from None
     for name in ("timeout", "connect_timeout", "reply_retry", "idle_queue_expiry"):
         seconds(name, getattr(tuning, name))
+    if tuning.resubscribe_wait != 0:
+        seconds("resubscribe_wait", tuning.resubscribe_wait)
     if math.isnan(tuning.wait) or tuning.wait < 0:
         raise ConfigError("wait must be 0 or more seconds")
     if not 1 <= tuning.heartbeat <= 65535:

@@ -1,0 +1,1 @@
+"""Noticing that this process is a forked child."""
