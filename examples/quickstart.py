@@ -1,7 +1,7 @@
 """Calls and events, end to end.
 
-uv run examples/quickstart.py                     # in memory
-uv run examples/quickstart.py amqp://localhost/   # on a real broker
+scripts/quickstart                     # in memory
+scripts/quickstart amqp://localhost/   # on a real broker
 """
 
 import asyncio

@@ -1,8 +1,9 @@
+import functools
 import gc
 import logging
 import os
 import signal
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, ExitStack
 
 import pytest
 import sqlalchemy as sa
@@ -25,6 +26,9 @@ settings.load_profile("seeded")
 # A shell ignores SIGINT in background jobs, and the processes that we interrupt would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
+# Without cached bytecode, each of the tests' many processes would compile all that it imports.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
 REFUSE_DEPRECATED = bool(os.environ.get("REFUSE_DEPRECATED"))
 BROKER_MESSAGE_LIMIT = 4 * 1024 * 1024
 
@@ -41,8 +45,10 @@ def on_rabbitmq4():
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     for item in items:
-        if {"_moorline_shared_cluster", "far_cluster"} & set(item.fixturenames):
+        if {"moorline_cluster", "far_cluster"} & set(item.fixturenames):
             item.add_marker("broker")
+        if "far_cluster" in item.fixturenames:
+            item.add_marker(pytest.mark.xdist_group("far"))  # so that one process starts it
         if item.get_closest_marker("amqp10"):
             item.add_marker("rabbitmq4")
     for mark, unwanted in {"lengthy": REFUSE_DEPRECATED, "rabbitmq4": not on_rabbitmq4()}.items():
@@ -60,7 +66,7 @@ def certificates(tmp_path_factory):
 def moorline_cluster_options(certificates):
     refusals = REFUSALS_OF_4_3 if REFUSE_DEPRECATED else {}
     return {
-        "nodes": int(os.environ.get("NODES", 3)),
+        "nodes": 1,
         "plugins": ["rabbitmq_auth_mechanism_ssl"],
         "config": lambda node: {
             "max_message_size": BROKER_MESSAGE_LIMIT,
@@ -68,6 +74,28 @@ def moorline_cluster_options(certificates):
             **refusals,
         },
     }
+
+
+@pytest.fixture(scope="session")
+def own_clusters(moorline_cluster_options):
+    """Gives the cluster of a size, which is started at its first use."""
+    with ExitStack() as stack:
+        yield functools.cache(
+            lambda nodes: stack.enter_context(
+                Cluster(**moorline_cluster_options | {"nodes": nodes})
+            )
+        )
+
+
+@pytest.fixture
+def moorline_cluster(request, own_clusters):
+    """One shared node, which no test may stop, unless the test is marked ``own_cluster``."""
+    if mark := request.node.get_closest_marker("own_cluster"):
+        cluster = own_clusters(mark.kwargs.get("nodes", 3))
+    else:
+        cluster = request.getfixturevalue("_moorline_shared_cluster")
+    yield cluster
+    cluster.start()
 
 
 @pytest.fixture

@@ -59,6 +59,7 @@ async def declare_sink(url, key="#"):
     )
 
 
+@pytest.mark.own_cluster
 async def test_a_killed_node_loses_no_event_and_repeats_no_method(cluster, url, processes):
     await asyncio.gather(processes.worker("shop"), processes.worker("shop"))
     async with Traffic(url, processes) as traffic:
@@ -246,6 +247,7 @@ async def test_refusals_name_their_cure(cluster, connect, url, moorline_vhost, c
         await (await connect(credentials=(moorline_vhost, "pw"))).publish("e")
 
 
+@pytest.mark.own_cluster
 async def test_tls_is_verified_and_a_certificate_can_be_the_login(cluster, connect, certificates):
     _, second, third = (f"amqp10s://127.0.0.1:{node.tls_port}/" for node in cluster.nodes)
     client = {"ca_file": certificates.ca, "cert_file": certificates.client}

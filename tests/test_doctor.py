@@ -27,6 +27,7 @@ def doctor(cluster, processes):
     return doctor
 
 
+@pytest.mark.own_cluster
 async def test_each_ailment_is_found_with_its_cure_and_nothing_is_changed(
     cluster, moorline_vhost, url, raw, processes, doctor
 ):
@@ -63,6 +64,7 @@ async def test_each_ailment_is_found_with_its_cure_and_nothing_is_changed(
     assert await raw.holds("forgotten", ready=2)
 
 
+@pytest.mark.own_cluster
 async def test_each_host_login_and_certificate_is_checked(
     cluster, url, certificates, doctor, processes
 ):

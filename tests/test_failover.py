@@ -20,6 +20,7 @@ pytestmark = pytest.mark.lengthy
 
 
 @sized("rounds", 1, 5)
+@pytest.mark.own_cluster
 async def test_killing_each_node_in_turn_loses_nothing_and_repeats_no_method(
     cluster, url, processes, rounds
 ):
@@ -61,6 +62,7 @@ async def test_a_rolling_restart_of_the_workers_gives_no_error(url, bus, process
     assert await bus.dead_letters("shop").count() == 0
 
 
+@pytest.mark.own_cluster
 async def test_the_same_processes_carry_on_after_every_node_is_wiped(cluster, processes, connect):
     url = cluster.url  # the default virtual host is the one that a wiped cluster has
     worker = await processes.worker("shop", "--url", url)
@@ -82,6 +84,7 @@ async def test_the_same_processes_carry_on_after_every_node_is_wiped(cluster, pr
 
 
 @sized("agents", 20, 50)
+@pytest.mark.own_cluster
 async def test_agents_that_lose_one_node_together_all_come_back(
     cluster, url, moorline_vhost, agents, caplog
 ):

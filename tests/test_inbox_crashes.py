@@ -43,6 +43,7 @@ async def test_a_worker_that_dies_holding_claims(bus, processes, db_url):
 
 @on_database("postgresql")
 @sized("kills", 1, 15)
+@pytest.mark.own_cluster
 async def test_with_an_inbox_node_kills_fail_no_call_and_repeat_no_method(
     cluster, url, processes, db_url, kills
 ):
@@ -70,6 +71,7 @@ async def test_with_an_inbox_node_kills_fail_no_call_and_repeat_no_method(
         ),
     ],
 )
+@pytest.mark.own_cluster
 def test_the_ledger_example_ends_with_the_right_balances(
     cluster, url, database_servers, kind, transfers
 ):

@@ -131,6 +131,7 @@ async def test_the_buffer_holds_through_a_cut_and_is_rebuilt_if_deleted(
 
 
 @sized("count", 6_000, 100_000)
+@pytest.mark.own_cluster
 async def test_numbered_messages_keep_their_order_through_cuts_restarts_and_kills(
     cluster, far_cluster, connect, bus, url, far_url, wan, wan_url, processes, tmp_path, count
 ):

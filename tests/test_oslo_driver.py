@@ -380,6 +380,7 @@ async def test_an_agent_recovers_when_the_broker_forgets_its_new_queues_and_says
 
 @lengthy
 @sized("size", (8, 1), (30, 10))
+@pytest.mark.own_cluster
 async def test_agents_with_auto_delete_queues_survive_node_kills(cluster, fleet, size):
     agents, kills = size
     fleet.threads = 2  # the agents share one process, and idle threads poll

@@ -81,7 +81,7 @@ async def test_a_deleted_exchange_is_declared_again_on_the_same_connection(
 async def test_a_silent_connection_is_left_for_another_node(
     connect, cluster, moorline_vhost, proxy, service, caplog
 ):
-    with Proxy(cluster.nodes[1].address) as second:
+    with Proxy(cluster.nodes[0].address) as second:
         second.refuse()
         url = cluster.url_for(proxy.address, second.address, vhost=moorline_vhost)
         bus = await connect(url, heartbeat=1)
@@ -110,6 +110,7 @@ async def test_the_connect_timeout_covers_a_listener_that_never_speaks(
         assert (await connect(url, connect_timeout=0.5)).health()
 
 
+@pytest.mark.own_cluster
 async def test_clients_spread_over_the_hosts(connect):
     buses = [await connect() for _ in range(40)]
     assert len({bus.health().connections["publishing"] for bus in buses}) == 3

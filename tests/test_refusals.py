@@ -145,6 +145,7 @@ async def test_everything_works_where_queues_default_to_quorum(connect, cluster,
     cluster.api("DELETE", f"vhosts/{vhost}")
 
 
+@pytest.mark.own_cluster
 class TestTls:
     @pytest.fixture
     def hosts(self, cluster):

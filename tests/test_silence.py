@@ -284,6 +284,7 @@ async def first_round_trip(url, since):
     "broker",
     [pytest.param("4", marks=pytest.mark.rabbitmq4), pytest.param("any", marks=pytest.mark.drill)],
 )
+@pytest.mark.own_cluster
 async def test_traffic_is_back_while_the_node_with_every_connection_and_leader_is_silent(
     cluster, moorline_vhost, processes, fault, broker
 ):
@@ -321,6 +322,7 @@ async def test_traffic_is_back_while_the_node_with_every_connection_and_leader_i
 
 
 @pytest.mark.drill
+@pytest.mark.own_cluster
 async def test_a_worker_whose_publisher_alone_is_cut_off_moves_it_before_it_has_to_reply(
     cluster, moorline_vhost
 ):
