@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable
 from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
@@ -32,6 +33,16 @@ if TYPE_CHECKING:
 log = logging.getLogger("moorline")
 
 DEFAULT_GRACE = 25.0  # within the 30 s that Kubernetes gives a pod
+
+
+@dataclass(frozen=True, slots=True)
+class _LifespanFailed:
+    """A problem in the bus's health, until that service is served again."""
+
+    service: str
+
+    def __call__(self) -> str:
+        return f"{self.service}: its lifespan failed"
 
 
 class Worker:
@@ -106,8 +117,14 @@ class Worker:
         if first and not self._life.cancelled() and (error := self._life.result()) is not None:
             raise error
 
+    def _on_stopped(self, callback: Callable[[], object]) -> None:
+        """For a worker that has started: it can end without being asked to."""
+        assert self._life is not None
+        self._life.add_done_callback(lambda _: callback())
+
     async def _live(self, ready: asyncio.Future[None]) -> BaseException | None:
         """One task from start to end, as a lifespan's context variables and task groups need."""
+        checks, failed = self._session.checks, _LifespanFailed(self.service.name)
         try:
             async with AsyncExitStack() as stack:
                 if self.service.lifespan is not None:
@@ -118,13 +135,14 @@ class Worker:
                 for subscription in self._subscriptions:
                     await self._session.wait_started(subscription, self._session.start_timeout)
                 log.info("serving %s", self.service.name)
+                checks[:] = [each for each in checks if each != failed]
                 self._serving = True
                 ready.set_result(None)
                 await self._asked_to_stop.wait()
         except (Exception, SystemExit) as error:
             if self._serving and not self._asked_to_stop.is_set():
                 log.exception("%s has stopped, because its lifespan failed", self.service.name)
-                self._session.checks.append(lambda: f"{self.service.name}: its lifespan failed")
+                checks.append(failed)
             return error
         return None
 
