@@ -5,6 +5,7 @@ import os
 import sqlite3
 import subprocess
 import sys
+import threading
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 
@@ -376,13 +377,28 @@ async def test_suspend_mode_notices_that_no_relay_was_ever_started(db, open_outb
 
 @on_database("postgresql", "mariadb")
 async def test_a_relay_that_freezes_in_a_transaction_is_replaced(
-    bus, outbox, subscriber, monkeypatch
+    bus, outbox, db, subscriber, monkeypatch
 ):
     monkeypatch.setattr("moorline._database.engines._IDLE", 1)
-    frozen = outbox._database.engine.connect()
-    outbox._database.limit_idling(frozen)
-    frozen.exec_driver_sql("UPDATE moorline_outbox_relay SET lease_until = 1")
-    outbox.add("e", 1)
-    async with bus.relay(outbox):
-        await subscriber.has(1)
-    frozen.invalidate()
+    frozen, thaw = threading.Event(), threading.Event()
+
+    def freeze(connection):
+        connection.exec_driver_sql("UPDATE moorline_outbox_relay SET lease_until = 1")
+        frozen.set()
+        thaw.wait()
+
+    # On the application's engine, whose sessions must not keep the limit.
+    first = asyncio.create_task(asyncio.to_thread(Database(db).run_briefly, freeze))
+    try:
+        await eventually(frozen.is_set)
+        outbox.add("e", 1)
+        async with bus.relay(outbox):
+            await subscriber.has(1)
+    finally:
+        thaw.set()
+    with pytest.raises(moorline.DatabaseError):
+        await first
+    if db.name == "mariadb":
+        Database(db).run_briefly(lambda _: None)
+        with db.connect() as connection:
+            assert connection.exec_driver_sql("SELECT @@idle_transaction_timeout").scalar() == 0

@@ -1,16 +1,21 @@
 """Tables with a version, and the few statements that differ between databases."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import sqlalchemy as sa
 from sqlalchemy.dialects import mysql, postgresql, sqlite
+from sqlalchemy.ext.compiler import compiles
+from sqlalchemy.sql.compiler import SQLCompiler
 
-from moorline._database.engines import Database
+from moorline._database.engines import Database, is_mariadb
 from moorline._errors import ConfigError, DatabaseError
 
 _MYSQL = ("mysql", "mariadb")
+_LOCK = int.from_bytes(b"moorline")
+_LOCK_WAIT_TIMEOUT = 1205  # MariaDB's error
 
 BYTES = sa.LargeBinary().with_variant(mysql.LONGBLOB(), *_MYSQL)
 
@@ -26,10 +31,6 @@ TABLE_OPTIONS: dict[str, Any] = {
 }
 
 
-def now_ms() -> int:
-    return int(time.time() * 1000)
-
-
 def define_versions(metadata: sa.MetaData) -> sa.Table:
     return sa.Table(
         "moorline_schema",
@@ -42,25 +43,39 @@ def define_versions(metadata: sa.MetaData) -> sa.Table:
 
 
 class Schema:
-    def __init__(self, component: str, version: int, define: Callable[[sa.MetaData], None]) -> None:
+    """``define`` gives the tables as they are now. The first step leads from version 1 to 2.
+
+    A step must be harmless to repeat: MariaDB commits each change of schema by itself, and a
+    migration tool may have made the change already. Missing tables are created after the last step.
+    """
+
+    def __init__(
+        self,
+        component: str,
+        define: Callable[[sa.MetaData], None],
+        steps: Sequence[Callable[[sa.Connection], None]] = (),
+    ) -> None:
         self._component = component
-        self._version = version
+        self._steps = steps
+        self._version = len(steps) + 1
         self._metadata = sa.MetaData()
         define(self._metadata)
         self.tables = self._metadata.tables
         self._versions = self.tables["moorline_schema"]
+        self._ours = self._versions.c.component == component
 
     def create(self, database: Database) -> None:
-        """Create what is missing. Other processes may be doing the same."""
+        """Create what is missing and migrate what is old. Other processes may be doing the same."""
+        if not database.is_sqlite and database.run(self._is_current):
+            return
+        # Not everybody takes the lock, and SQLite does not wait while it changes its journal mode.
         for tries_left in reversed(range(5)):
             try:
-                database.run(self._create)
-                break
-            except DatabaseError as error:
-                # Only a failure to connect has no statement.
-                if not tries_left or not (
-                    database.is_sqlite or getattr(error.__cause__, "statement", None)
-                ):
+                if not database.run(self._is_current):
+                    database.run_briefly(self._migrate)
+                return
+            except DatabaseError:
+                if not tries_left:
                     raise
                 time.sleep(0.1)
 
@@ -71,34 +86,72 @@ class Schema:
                 f"the database has no table {missing[0]}. Check its URL, or create the "
                 f"{self._component}'s tables"
             )
-        self._check_version(connection)
+        if (found := self._stamped(connection) or 1) < self._version:
+            raise ConfigError(
+                f"the {self._component}'s tables are at version {found}, and this moorline needs "
+                f"version {self._version}: open them once with create=True to migrate them"
+            )
 
     def stamp(self, connection: sa.Connection) -> None:
         """Record the version. A migration tool creates tables, but no rows."""
         self.check(connection)
-        if self._check_version(connection) is None:
-            insert_new(connection, self._versions, component=self._component, version=self._version)
+        if self._stamped(connection) is None:
+            insert_new(connection, self._versions, component=self._component, version=1)
 
-    def _create(self, connection: sa.Connection) -> None:
-        if self._versions.name not in self._missing(connection):
-            self._check_version(connection)
-        self._metadata.create_all(connection)
-        self.stamp(connection)
+    def _is_current(self, connection: sa.Connection) -> bool:
+        return not self._missing(connection) and self._stamped(connection) == self._version
+
+    def _migrate(self, connection: sa.Connection) -> None:
+        with _locked(connection):
+            self._versions.create(connection, checkfirst=True)
+            if (found := self._stamped(connection)) is None:
+                fresh = len(self._missing(connection)) == len(self.tables) - 1
+                found = self._version if fresh else 1
+                # First, or tables that a crash left half made would count as version 1.
+                insert_new(connection, self._versions, component=self._component, version=found)
+            for version, step in enumerate(self._steps[found - 1 :], found + 1):
+                step(connection)
+                connection.execute(
+                    self._versions.update().where(self._ours).values(version=version)
+                )
+                if connection.dialect.name in _MYSQL:  # the step itself may be committed already
+                    connection.exec_driver_sql("COMMIT")
+            self._metadata.create_all(connection)
 
     def _missing(self, connection: sa.Connection) -> list[str]:
         inspector = sa.inspect(connection)
         return [name for name in reversed(self.tables) if not inspector.has_table(name)]
 
-    def _check_version(self, connection: sa.Connection) -> int | None:
-        columns = self._versions.c
-        query = sa.select(columns.version).where(columns.component == self._component)
-        found: int | None = connection.scalar(query)
+    def _stamped(self, connection: sa.Connection) -> int | None:
+        found: int | None = connection.scalar(sa.select(self._versions.c.version).where(self._ours))
         if found is not None and found > self._version:
             raise ConfigError(
                 f"the {self._component}'s tables are at version {found}, and this moorline knows "
                 f"version {self._version}: upgrade moorline"
             )
         return found
+
+
+@contextmanager
+def _locked(connection: sa.Connection) -> Iterator[None]:
+    """One process at a time changes the schema, and the next sees what it did."""
+    run = connection.exec_driver_sql
+    if connection.dialect.name in _MYSQL:  # whose changes of schema end a transaction and its locks
+        while run("SELECT GET_LOCK('moorline_schema', 60)").scalar() == 0:
+            pass
+        try:
+            yield
+            run("COMMIT")
+        finally:
+            if not connection.invalidated:
+                run("SELECT RELEASE_LOCK('moorline_schema')")
+        return
+    driver: Any = connection.connection.driver_connection
+    if connection.dialect.name == "postgresql":
+        run(f"SELECT pg_advisory_xact_lock({_LOCK})")
+    elif not driver.in_transaction:
+        run("BEGIN IMMEDIATE")
+    yield
 
 
 def insert_new(connection: sa.Connection, table: sa.Table, /, **values: Any) -> bool:
@@ -110,19 +163,46 @@ def insert_new(connection: sa.Connection, table: sa.Table, /, **values: Any) -> 
         statement = postgresql.insert(table).on_conflict_do_nothing()
     else:
         statement = sqlite.insert(table).on_conflict_do_nothing()
-    options = {"preserve_rowcount": True}
-    return connection.execute(statement, values, execution_options=options).rowcount == 1
+    return _inserted(connection, statement.values(values))
 
 
-def delete_keys(connection: sa.Connection, column: sa.Column[Any], keys: Sequence[Any]) -> None:
-    if not keys:
+def insert_new_nowait(connection: sa.Connection, table: sa.Table, /, **values: Any) -> bool | None:
+    """As ``insert_new``, but on MariaDB it returns None where that would wait."""
+    if not is_mariadb(connection):
+        return insert_new(connection, table, **values)
+    try:
+        return _inserted(connection, _InsertNowait(table).prefix_with("IGNORE").values(values))
+    except sa.exc.OperationalError as error:
+        if error.orig is None or error.orig.args[0] != _LOCK_WAIT_TIMEOUT:
+            raise
+        return None
+
+
+class _InsertNowait(sa.Insert):
+    inherit_cache = True
+
+
+@compiles(_InsertNowait)
+def _compile(insert: sa.Insert, compiler: SQLCompiler, **options: Any) -> str:
+    plain: str = compiler.visit_insert(insert, **options)  # type: ignore[no-untyped-call]
+    return f"SET STATEMENT innodb_lock_wait_timeout = 0 FOR {plain}"
+
+
+def _inserted(connection: sa.Connection, insert: sa.Insert) -> bool:
+    return connection.execute(insert, execution_options={"preserve_rowcount": True}).rowcount == 1
+
+
+def delete_rows(connection: sa.Connection, table: sa.Table, /, **keys: Sequence[Any]) -> None:
+    """Each keyword is a column, with its value in each of the rows."""
+    rows = [dict(zip(keys, row, strict=True)) for row in zip(*keys.values(), strict=True)]
+    if not rows:
         return
-    delete = sa.delete(column.table)
+    delete, columns = sa.delete(table), [table.c[name] for name in keys]
     if connection.dialect.name in _MYSQL:
         # Given a list, InnoDB may scan the table, and then waits on every uncommitted row.
-        connection.execute(delete.where(column == sa.bindparam("k")), [{"k": key} for key in keys])
-    elif connection.dialect.name == "postgresql":  # one parameter, and so one prepared statement
-        array = sa.bindparam("keys", list(keys), sa.ARRAY(column.type))
-        connection.execute(delete.where(column == sa.any_(array)))
+        connection.execute(delete.where(*(c == sa.bindparam(c.name) for c in columns)), rows)
+    elif connection.dialect.name == "postgresql":  # arrays, so that it is one prepared statement
+        among = (c == sa.any_(sa.literal(list(keys[c.name]), sa.ARRAY(c.type))) for c in columns)
+        connection.execute(delete.where(*among))
     else:
-        connection.execute(delete.where(column.in_(keys)))
+        connection.execute(delete.where(*(c.in_(keys[c.name]) for c in columns)))

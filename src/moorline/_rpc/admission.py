@@ -36,8 +36,12 @@ def time_left(message: Message, now: float) -> float:
     return left if deadline is None else min(left, deadline / 1000 - now)
 
 
-def inbox_would_know(message: Message, retention: float, now: float) -> bool:
-    """Whether a record of an earlier copy would still be there."""
-    if message.header(_headers.DEADLINE):  # kept until past that
-        return True
-    return message.timestamp is not None and now - message.timestamp < retention
+def inbox_can_tell(message: Message) -> bool:
+    """Whether an inbox can tell how long the record of an earlier copy would have been kept."""
+    return bool(message.header(_headers.DEADLINE)) or sent_at(message) is not None
+
+
+def sent_at(message: Message) -> int | None:
+    """None if it has a deadline, which says more, or no timestamp in seconds."""
+    stamp = None if message.header(_headers.DEADLINE) else message.timestamp
+    return stamp if stamp is not None and 0 <= stamp < 2**32 else None

@@ -9,7 +9,7 @@ from functools import partial
 from moorline import _headers
 from moorline._context import Context
 from moorline._rpc import dispatch, wire
-from moorline._rpc.admission import inbox_would_know, is_repeated
+from moorline._rpc.admission import inbox_can_tell, is_repeated, sent_at
 from moorline._rpc.layout import Layout
 from moorline._rpc.reception import Reception, RequestJob
 from moorline._service import Service
@@ -65,7 +65,9 @@ class Responder(Reception):
             elif job.method.idempotent and is_repeated(delivery):
                 delivery.receiver.requeue(delivery.tag)
             else:
-                copy = copy_for(job.inlet.source.queue, delivery.message, {_headers.RESENT: None})
+                # An inbox has not been asked yet whether a marked one has run.
+                mark = (self._crew.inbox is not None and is_repeated(delivery)) or None
+                copy = copy_for(job.inlet.source.queue, delivery.message, {_headers.RESENT: mark})
                 if job.deadline < math.inf:
                     copy.expiration = math.ceil((job.deadline - now) * 1000)
                 self._hand_over(job, copy)
@@ -87,7 +89,7 @@ class Responder(Reception):
         inbox = self._crew.inbox
         if inbox is None or job.id is None or job.inlet.source.private:
             return super()._can_vouch(job)
-        return inbox_would_know(job.delivery.message, inbox.retention, time.time())
+        return inbox_can_tell(job.delivery.message)
 
     async def _run(self, job: RequestJob) -> None:
         if self._session.loop.time() >= job.deadline:
@@ -122,6 +124,8 @@ class Responder(Reception):
                 partial(self._conclude, job),
                 lambda: now() < job.deadline and (job.begun or job.delivery.live),
                 job.deadline - now() if job.deadline < math.inf else None,
+                sent_at(job.delivery.message) if shared else None,
+                is_repeated(job.delivery),
             )
         )
         if isinstance(outcome, bytes):
@@ -129,6 +133,9 @@ class Responder(Reception):
         elif outcome is NotRun.ABANDONED:
             self._counters.unvouched += 1
             self.fail(job, wire.abandoned())
+        elif outcome is NotRun.FORGOTTEN:
+            self.close(job)
+            self._refuse(job)
         elif now() >= job.deadline:
             self.expire(job)
         else:  # its copy is with another worker, or on its way here

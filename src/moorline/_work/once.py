@@ -11,6 +11,7 @@ from moorline._signature import Signature
 class NotRun(Enum):
     BUSY = auto()  # a living worker holds the claim
     ABANDONED = auto()  # a worker died holding the claim, and the work must not run twice
+    FORGOTTEN = auto()  # a copy may have run so long ago that its record is gone
     UNWANTED = auto()  # its deadline passed, or the broker took it back, while it waited
 
 
@@ -24,10 +25,10 @@ class Work:
     conclude: Callable[[Any, BaseException | None], bytes | None]
     wanted: Callable[[], bool]
     time_left: float | None = None
+    #: For work without a deadline: when it was sent, in seconds since 1970 by its sender's clock.
+    sent_at: int | None = None
+    repeated: bool = False  # another copy of it may have run
 
 
 class Once(Protocol):
-    @property
-    def retention(self) -> float: ...
-
     async def once(self, work: Work) -> bytes | NotRun | None: ...

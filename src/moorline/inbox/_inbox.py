@@ -27,9 +27,10 @@ class Inbox:
         self.retention = seconds("retention", retention)
         self.lease = seconds("lease", lease)
         self.transactions = whole_number("transactions", transactions, 1000)
-        self._database = Database(database, transactions + CLERICAL_CONNECTIONS + 1)
+        self._database = Database(database, transactions + 1, autocommit=CLERICAL_CONNECTIONS + 1)
         if create:
             SCHEMA.create(self._database)
+            self.close()  # a server that forks next hands no connection down
 
     def __repr__(self) -> str:
         return f"Inbox({str(self._database)!r})"

@@ -1,21 +1,22 @@
 """The inbox's tables, which are a stored format, and all of its SQL."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import sqlalchemy as sa
 
+from moorline._database.clock import NOW, from_now
 from moorline._database.schema import (
     BYTES,
     TABLE_OPTIONS,
     Schema,
     define_versions,
-    delete_keys,
+    delete_rows,
     insert_new,
-    now_ms,
+    insert_new_nowait,
 )
 from moorline._work.once import NotRun
 
-VERSION = 1
 SWEEP_BATCH = 500
 
 
@@ -42,7 +43,7 @@ def define_tables(metadata: sa.MetaData) -> None:
     )
 
 
-SCHEMA = Schema("inbox", VERSION, define_tables)
+SCHEMA = Schema("inbox", define_tables)
 _CLAIMS = SCHEMA.tables["moorline_inbox"]
 _WORKERS = SCHEMA.tables["moorline_inbox_workers"]
 
@@ -53,40 +54,62 @@ class Claim:
     worker: str
     token: str  # tells our own claim, if its commit was in doubt, from another's
     keep: float  # seconds
+    #: Whether a lease that has run out shows that its worker is dead.
+    trusts_leases: Callable[[], bool]
+    #: A time in milliseconds until which the record of every copy is kept, whenever it ran.
+    kept_until: int = 0
+    #: A copy may have run, so the lack of a record proves nothing after ``kept_until``.
+    doubtful: bool = False
 
     @property
-    def expiry(self) -> int:
-        return now_ms() + int(self.keep * 1000)
-
-
-def try_lock(db: sa.Connection, claim: Claim) -> bool:
-    """PostgreSQL would let ``take`` wait without limit on a frozen worker's open transaction."""
-    if db.dialect.name != "postgresql":
-        return True
-    key = sa.literal(int(claim.id[:15], 16), sa.BigInteger)
-    return bool(db.scalar(sa.select(sa.func.pg_try_advisory_xact_lock(key))))
+    def expiry(self) -> sa.ColumnElement[int]:
+        expiry = from_now(self.keep)
+        if not self.kept_until:
+            return expiry
+        return sa.case((expiry > self.kept_until, expiry), else_=self.kept_until)
 
 
 def take(db: sa.Connection, claim: Claim, rerunnable: bool) -> bytes | NotRun | None:
-    """None if the claim is ours now. Otherwise the stored outcome, or why there is none."""
+    """None if the claim is ours now. Otherwise the stored outcome, or why there is none.
+
+    It needs no transaction.
+    """
     ours = {"worker": claim.worker, "token": claim.token, "expires_at": claim.expiry}
-    if insert_new(db, _CLAIMS, id=claim.id, **ours):
-        return None
+    if (new := insert_new_nowait(db, _CLAIMS, id=claim.id, **ours)) is None:
+        return NotRun.BUSY
+    if new:
+        return _vouch(db, claim)
     c, with_worker = _CLAIMS.c, _CLAIMS.outerjoin(_WORKERS, _CLAIMS.c.worker == _WORKERS.c.id)
-    query = sa.select(c.outcome, c.token, _WORKERS.c.expires_at).select_from(with_worker)
+    query = sa.select(c.outcome, c.token, _WORKERS.c.expires_at - NOW).select_from(with_worker)
     if (found := db.execute(query.where(c.id == claim.id)).first()) is None:
         return NotRun.BUSY  # it was released just now
-    outcome, token, alive_until = found
+    outcome, token, lease_left = found
     if outcome is not None:
         return bytes(outcome)
     if token == claim.token:
-        return None
-    if (alive_until or 0) > now_ms():
+        return _vouch(db, claim)
+    if (lease_left or 0) > 0 or not claim.trusts_leases():
         return NotRun.BUSY
     if not rerunnable:
         return NotRun.ABANDONED
     take_over = sa.update(_CLAIMS).where(_unfinished(claim.id, token)).values(ours)
     return None if db.execute(take_over).rowcount else NotRun.BUSY
+
+
+def _vouch(db: sa.Connection, claim: Claim) -> NotRun | None:
+    """After the insert, so that no sweep can come between the two."""
+    if not claim.doubtful or db.execute(sa.select(NOW)).scalar_one() < claim.kept_until:
+        return None
+    finish(db, claim, None)
+    return NotRun.FORGOTTEN
+
+
+def try_lock(db: sa.Connection, claim: Claim) -> bool:
+    """Before ``take`` in a handler's transaction. PostgreSQL has no insert that does not wait."""
+    if db.dialect.name != "postgresql":
+        return True
+    key = sa.literal(int(claim.id[:15], 16), sa.BigInteger)
+    return bool(db.scalar(sa.select(sa.func.pg_try_advisory_xact_lock(key))))
 
 
 def finish(db: sa.Connection, claim: Claim, outcome: bytes | None) -> None:
@@ -100,14 +123,17 @@ def finish(db: sa.Connection, claim: Claim, outcome: bytes | None) -> None:
 
 def finish_failed(db: sa.Connection, claim: Claim, failure: bytes) -> bytes:
     """After a transaction failed. If only its commit's answer was lost, its own outcome stands."""
-    if isinstance(found := take(db, claim, rerunnable=False), bytes):
-        return found
+    # This waits for a commit that is still under way.
+    insert_new(
+        db, _CLAIMS, id=claim.id, worker=claim.worker, token=claim.token, expires_at=claim.expiry
+    )
     finish(db, claim, failure)
-    return failure
+    stored = db.scalar(sa.select(_CLAIMS.c.outcome).where(_CLAIMS.c.id == claim.id))
+    return failure if stored is None else bytes(stored)
 
 
 def renew(db: sa.Connection, worker: str, lease: float) -> None:
-    until = now_ms() + int(lease * 1000)
+    until = from_now(lease)
     if not db.execute(
         sa.update(_WORKERS).where(_WORKERS.c.id == worker).values(expires_at=until)
     ).rowcount:
@@ -115,18 +141,18 @@ def renew(db: sa.Connection, worker: str, lease: float) -> None:
 
 
 def leave(db: sa.Connection, worker: str) -> None:
-    delete_keys(db, _WORKERS.c.id, [worker])
+    delete_rows(db, _WORKERS, id=[worker])
 
 
 def sweep(db: sa.Connection) -> bool:
     """Delete one batch of what has expired. True if there may be more."""
-    more, now = False, now_ms()
-    alive = sa.select(_WORKERS.c.id).where(_WORKERS.c.expires_at >= now)
+    more = False
+    alive = sa.select(_WORKERS.c.id).where(_WORKERS.c.expires_at >= NOW)
     not_running = _CLAIMS.c.outcome.is_not(None) | _CLAIMS.c.worker.not_in(alive)
     for table, done in ((_CLAIMS, not_running), (_WORKERS, sa.true())):
-        expired = sa.select(table.c.id).where(table.c.expires_at < now, done).limit(SWEEP_BATCH)
+        expired = sa.select(table.c.id).where(table.c.expires_at < NOW, done).limit(SWEEP_BATCH)
         ids = list(db.scalars(expired.with_for_update(skip_locked=True)))
-        delete_keys(db, table.c.id, ids)
+        delete_rows(db, table, id=ids)
         more = more or len(ids) == SWEEP_BATCH
     return more
 

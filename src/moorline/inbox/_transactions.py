@@ -1,14 +1,16 @@
 """Runs a handler inside the transaction that records its message as done."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import sqlalchemy as sa
 
+from moorline._database import poolers
 from moorline._database.engines import Database
-from moorline._errors import ConfigError
+from moorline._errors import ConfigError, DatabaseError
 from moorline._work.once import NotRun, Work
 from moorline._work.runner import NotStarted
 from moorline.inbox import _store
@@ -20,7 +22,14 @@ if TYPE_CHECKING:
 class Transaction:
     """Either way of running raises ``NotStarted`` if the handler was not reached."""
 
-    def __init__(self, database: Database, work: Work, claim: _store.Claim) -> None:
+    def __init__(
+        self,
+        database: Database,
+        work: Work,
+        claim: _store.Claim,
+        on_start: Callable[[], object] | None,
+    ) -> None:
+        self._on_start = on_start
         self._database = database
         self._work = work
         self._claim = claim
@@ -44,13 +53,17 @@ class Transaction:
                 return await db.run_sync(self._end, result)
 
     def _begin(self, db: sa.Connection) -> None:
+        poolers.adapt(db)
         found: bytes | NotRun | None = NotRun.BUSY
         if _store.try_lock(db, self._claim):
-            found = _store.take(db, self._claim, self._work.rerunnable)
+            # A doubtful claim was committed, and so vouched for, before this transaction.
+            found = _store.take(db, replace(self._claim, doubtful=False), self._work.rerunnable)
         if isinstance(found, bytes | NotRun):
             raise NotStarted(found)
         self._checkpoint(db, "SAVEPOINT")
         self._started = True
+        if self._on_start is not None:
+            self._on_start()
 
     def _call(self, db: object) -> Any:
         handler = self._work.handler
@@ -74,10 +87,11 @@ class Transaction:
     def _until_started(self) -> Iterator[None]:
         try:
             yield
-        except (sa.exc.SQLAlchemyError, OSError) as error:
-            if self._started:
+        except Exception as error:  # drivers raise all kinds, and none is the message's fault
+            if self._started or isinstance(error, NotStarted):
                 raise
-            raise NotStarted(self._database.translate(error)) from None
+            why = error if isinstance(error, DatabaseError) else self._database.translate(error)
+            raise NotStarted(why) from None
 
 
 @contextmanager

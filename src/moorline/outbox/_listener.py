@@ -6,6 +6,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from moorline._database import poolers
 from moorline._database.engines import Database
 from moorline.outbox._store import CHANNEL
 
@@ -16,14 +17,14 @@ _RETRY = 1.0
 class Listener:
     def __init__(self, database: Database, wake: Callable[[], None]) -> None:
         self.listening = False
-        self._engine = database.engine
+        self._database = database
         self._wake = wake
         self._loop = asyncio.get_running_loop()
         self._closed = threading.Event()
         self._thread = threading.Thread(target=self._run, name="moorline listener", daemon=True)
 
     def start(self) -> None:
-        if self._engine.dialect.driver == "psycopg" and self._thread.ident is None:
+        if self._database.driver == "psycopg" and self._thread.ident is None:
             self._thread.start()
 
     def close(self) -> None:
@@ -31,14 +32,15 @@ class Listener:
 
     def _run(self) -> None:
         while not self._closed.is_set():
-            with suppress(
-                Exception
-            ):  # the relay polls meanwhile, and reports the database's faults
+            with suppress(Exception):  # the relay polls meanwhile, and reports the faults
+                # A pooler accepts LISTEN, and then gives the notifications to its other clients.
+                if self._database.run(poolers.adapt):
+                    return
                 self._listen()
             self._closed.wait(_RETRY)
 
     def _listen(self) -> None:
-        pooled = self._engine.raw_connection()
+        pooled = self._database.engine.raw_connection()
         connection: Any = pooled.driver_connection
         pooled.detach()
         try:

@@ -4,14 +4,16 @@ import asyncio
 import math
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, overload
 
 import sqlalchemy as sa
 
 from moorline import _headers, _hooks, _json
+from moorline._database import poolers, sqlite
 from moorline._database.engines import Database, Target, check_transactional
-from moorline._database.schema import now_ms
-from moorline._errors import ConfigError, Suspended
+from moorline._database.identity import Identity
+from moorline._errors import ConfigError, DatabaseError, Suspended
 from moorline._events import wire
 from moorline._numbers import whole_number
 from moorline._settings import DEFAULT_MESSAGE_SIZE
@@ -59,12 +61,14 @@ class Outbox:
             )
         self._max_size = whole_number("max_message_size", max_message_size, 2**29)
         self._database = Database(database)
+        self._identity = Identity(self._database)
         self._suspend = suspend
         self._suspension: tuple[float, str | None] = -math.inf, None
         self._checked = create
         if create:
             SCHEMA.create(self._database)
             self._database.run(_store.prepare)
+            self.close()  # a server that forks next hands no connection down
 
     def __repr__(self) -> str:
         return f"Outbox({str(self._database)!r})"
@@ -107,18 +111,14 @@ class Outbox:
             connection = connection()
         if hasattr(connection, "run_sync"):
             return self._add_async(connection, values)
-        self._refuse_if_suspended()
-        return self._run(_insert, values) if connection is None else self._join(connection, values)
+        if connection is not None:
+            return self._join(connection, values)
+        _refuse(self.suspended())
+        return self._run(_insert, values)
 
     def suspended(self) -> str | None:
         """Why ``add()`` would refuse an event now, or None. Always None without ``suspend``."""
-        if self._suspend is not None and self._suspension_is_old():
-            # Others use the last answer meanwhile. A caller's transaction could see a stale state.
-            self._suspension = time.monotonic() + _SUSPENSION_CACHE, self._suspension[1]
-            limit = 0 if self._suspend.backlog is None else self._suspend.backlog + 1
-            reason = self._suspend.reason(*self._run(_store.flow, limit))
-            self._suspension = time.monotonic() + _SUSPENSION_CACHE, reason
-        return self._suspension[1]
+        return self._suspended(lambda: self._run(self._reason))
 
     def status(self) -> Status:
         return self._run(_store.status)
@@ -162,7 +162,6 @@ class Outbox:
             "headers": _json.encode(stored) if stored else None,
             "body": _json.check_size(message.body, self._max_size),
             "require_subscriber": bool(require_subscriber),
-            "created_at": now_ms(),
         }
 
     def _add_async(self, joined: Any, values: dict[str, Any]) -> Awaitable[str]:
@@ -175,8 +174,8 @@ class Outbox:
             sa.event.remove(target, moment, refuse)
             if self._suspension_is_old():
                 await asyncio.to_thread(self.suspended)
-            self._refuse_if_suspended()
-            id: str = await joined.run_sync(self._join, values)
+            _refuse(self._suspension[1])
+            id: str = await joined.run_sync(lambda each: _insert(self._connection(each), values))
             return id
 
         is_session = hasattr(joined, "sync_session")
@@ -189,6 +188,14 @@ class Outbox:
         return add()
 
     def _join(self, joined: Any, values: dict[str, Any]) -> str:
+        db = self._connection(joined)
+        if self._database.is_ours:
+            _refuse(self.suspended())
+        else:  # the application's pool may have no other connection
+            _refuse(self._suspended(lambda: self._reason_within(db)))
+        return _insert(db, values)
+
+    def _connection(self, joined: Any) -> sa.Connection:
         if isinstance(joined, sa.Connection):
             db = joined
             if not db.in_transaction():
@@ -206,8 +213,11 @@ class Outbox:
                 f"connection takes a SQLAlchemy connection or session, not {type(joined).__name__}"
             )
         check_transactional(db)
+        poolers.adapt(db)
+        self._identity.check(db)
         self._check(db)
-        return _insert(db, values)
+        sqlite.keep_savepoints_from_committing(db)
+        return db
 
     def _run(self, statement: Callable[..., T], *arguments: object) -> T:
         if not self._checked:
@@ -223,15 +233,37 @@ class Outbox:
     def _suspension_is_old(self) -> bool:
         return self._suspend is not None and time.monotonic() >= self._suspension[0]
 
-    def _refuse_if_suspended(self) -> None:
-        if (reason := self.suspended()) is not None:
-            raise Suspended(f"the outbox is suspended: {reason}")
+    def _suspended(self, look: Callable[[], str | None]) -> str | None:
+        if self._suspension_is_old():
+            # Others use the last answer meanwhile.
+            self._suspension = time.monotonic() + _SUSPENSION_CACHE, self._suspension[1]
+            reason = look()
+            self._suspension = time.monotonic() + _SUSPENSION_CACHE, reason
+        return self._suspension[1]
+
+    def _reason(self, db: sa.Connection) -> str | None:
+        assert self._suspend is not None
+        limit = 0 if self._suspend.backlog is None else self._suspend.backlog + 1
+        return self._suspend.reason(*_store.flow(db, limit))
+
+    def _reason_within(self, db: sa.Connection) -> str | None:
+        """A transaction may see an old lease, and its own events, so a suspension is checked."""
+        _store.lock_for_writing(db)
+        if (reason := self._reason(db)) is not None and self._suspension[1] is None:
+            with suppress(DatabaseError):
+                return self._database.run_outside_pool(self._reason)
+        return reason
 
     def _take_held(self, chosen: sa.ColumnElement[bool], put_back: bool) -> list[int]:
         taken = [0]
         while batch := self._run(_store.take_held, chosen, put_back, taken[-1]):
             taken += batch
         return taken[1:]
+
+
+def _refuse(suspension: str | None) -> None:
+    if suspension is not None:
+        raise Suspended(f"the outbox is suspended: {suspension}")
 
 
 def _insert(db: sa.Connection, values: dict[str, Any]) -> str:

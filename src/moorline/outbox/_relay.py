@@ -16,7 +16,6 @@ from typing import Self, TypeVar
 
 import sqlalchemy as sa
 
-from moorline._database.schema import now_ms
 from moorline._errors import ConfigError, DatabaseError
 from moorline._ids import new_id
 from moorline._numbers import seconds
@@ -24,7 +23,7 @@ from moorline._session import supervisor
 from moorline._session.backoff import Backoff
 from moorline._session.session import Session
 from moorline._work.failures import clip
-from moorline._work.threads import Threads
+from moorline._work.queries import Queries
 from moorline.outbox import _store
 from moorline.outbox._listener import Listener
 from moorline.outbox._outbox import Outbox
@@ -62,7 +61,8 @@ class Relay:
         self._name = f"{socket.gethostname()[:200]}:{os.getpid()}:{new_id()[:6]}"
         self._task: asyncio.Task[None] | None = None
         self._shift: Shift | None = None
-        self._error: tuple[str, int] | None = None
+        self._error: tuple[str, float] | None = None  # and when, by the loop's clock
+        self._error_reported: tuple[str, float] | None = None
         self._database_down = False
         self._logged = State.STANDBY
         self._reported: tuple[State | None, float] = None, -math.inf
@@ -74,7 +74,7 @@ class Relay:
     def state(self) -> State:
         if self._task is None or self.stopped:
             return State.NO_RELAY
-        if self._database_down:
+        if self._database_down or self._queries.silence:
             return State.DATABASE_DOWN
         if self._session.publishing.connection is None:
             return State.BROKER_DOWN
@@ -96,7 +96,8 @@ class Relay:
         if self._task is not None:
             raise ConfigError("this relay has been started already: call relay() again")
         self._session = self._enrol(self)
-        self._threads = Threads("relay")
+        self.stopped = self._stopping = False
+        self._queries = Queries("relay")
         try:
             await self._ask(_store.prepare)
             with suppress(
@@ -104,8 +105,11 @@ class Relay:
             ):  # a broker that is down is a state, but a refusal is an error
                 async with asyncio.timeout(self._session.tuning.connect_timeout):
                     await self._session.publishing.wait_connected(0)
+            if self._stopping:
+                raise ConfigError("the relay was stopped while it was starting")
         except BaseException:
-            self._threads.close()
+            self.stopped = True
+            self._queries.close()
             raise
         log.info("relaying from %s", self._database)
         self._session.checks.append(self._problem)
@@ -118,9 +122,9 @@ class Relay:
 
     async def stop(self) -> None:
         """Wait briefly for confirms, write them down, and let another relay take over at once."""
+        self._stopping = True
         if self._task is None or self.stopped:
             return
-        self._stopping = True
         self._woken.set()
         try:
             await asyncio.wait([self._task], timeout=2 * _STOP_TIMEOUT)
@@ -130,7 +134,7 @@ class Relay:
                 self._session.checks.remove(self._problem)
                 self._listener.close()
                 await supervisor.stop(self._task)
-                self._threads.close()
+                self._queries.close()
 
     async def _run(self) -> None:
         backoff = Backoff()
@@ -139,9 +143,11 @@ class Relay:
                 try:
                     await self._step()
                     self._database_down, backoff = False, Backoff()
-                except DatabaseError as error:
+                except Exception as error:
                     self._database_down = True
                     self._complain(str(error))
+                    if not isinstance(error, DatabaseError | ConfigError):
+                        raise
                     self._log_state()
                     await backoff.wait()
             with suppress(DatabaseError):  # what was confirmed will be sent again
@@ -188,9 +194,11 @@ class Relay:
             self._complain(self._session.publishing.trouble or "")
         elif state is State.FLOW_STOPPED and self._session.blocked:
             self._complain(f"the broker has stopped the flow: {self._session.blocked}")
-        if not await self._ask(_store.lead, Report(self._name, state, self._lease, self._error)):
+        error = self._error
+        news = (error[0], now - error[1]) if error and error != self._error_reported else None
+        if not await self._ask(_store.lead, Report(self._name, state, self._lease, news)):
             return False
-        self._reported = state, now + self._lease / 5
+        self._reported, self._error_reported = (state, now + self._lease / 5), error
         if shift is not None and not shift.set_aside:
             probes = [row.id for row in shift.unroutable.values()]
             if await self._ask(_store.waiting_differs, probes):
@@ -224,18 +232,20 @@ class Relay:
         finished = {*confirmed, *(row.id for row, _, _ in set_aside)}
         kept = {id: len(row.body) for id, row in shift.in_hand.items() if id not in finished}
         count, size = min(batch, MAX_IN_HAND - len(kept)), MAX_BYTES_IN_HAND - sum(kept.values())
+        known = shift.in_hand | {row.id: row for row in shift.unroutable.values()}
+        sent = [known[id] for id in confirmed if id in known]
 
         def write(db: sa.Connection) -> None:
             for row, parked, reason in set_aside:
                 _store.hold(db, row, parked, clip(reason))
-            _store.delete(db, confirmed, held_too)
+            _store.delete(db, sent, held_too)
 
         def write_and_read() -> list[Row]:
             if finished:
-                self._transact(write)
+                self._database.run_briefly(write)
             return self._database.run(_store.fetch, kept, count, size) if count > 0 < size else []
 
-        rows = await self._threads.call(write_and_read)
+        rows = await self._queries.call(write_and_read)
         del shift.confirmed[: len(confirmed)], shift.set_aside[: len(set_aside)]
         for id in finished:
             shift.in_hand.pop(id, None)
@@ -243,14 +253,7 @@ class Relay:
         return len(rows), len(rows) >= count or sum(len(row.body) for row in rows) >= size
 
     async def _ask(self, statement: Callable[..., T], *arguments: object) -> T:
-        return await self._threads.call(self._transact, statement, *arguments)
-
-    def _transact(self, statement: Callable[..., T], *arguments: object) -> T:
-        def briefly(db: sa.Connection) -> T:
-            self._database.limit_idling(db)
-            return statement(db, *arguments)
-
-        return self._database.run(briefly)
+        return await self._queries.call(self._database.run_briefly, statement, *arguments)
 
     async def _pause(self, longest: float, enough: Callable[[], bool]) -> None:
         with suppress(TimeoutError):
@@ -264,12 +267,13 @@ class Relay:
         self._woken.set()
 
     def _complain(self, error: str) -> None:
-        self._error = clip(error), now_ms()
+        self._error = clip(error), self._session.loop.time()
 
     def _problem(self) -> str | None:
         if (state := self.state) in (State.FLOWING, State.STANDBY):
             return None
-        return f"relay: {state}" + (f": {self._error[0]}" if self._error else "")
+        why = (self._task and self._queries.silence) or (self._error and self._error[0])
+        return f"relay: {state}" + (f": {why}" if why else "")
 
     def _log_state(self) -> None:
         if (state := self.state) is not self._logged:

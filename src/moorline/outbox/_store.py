@@ -12,7 +12,8 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from moorline._database.schema import delete_keys, insert_new, now_ms
+from moorline._database.clock import NOW, from_now
+from moorline._database.schema import delete_rows, insert_new
 from moorline.outbox._status import Parked, State, Status
 from moorline.outbox._tables import HELD, QUEUED, RELAY, SCHEMA
 
@@ -20,6 +21,8 @@ CHANNEL = "moorline_outbox"
 
 _MOVE_BATCH = 500
 _FLOWING = State.FLOWING, State.UNROUTABLE
+_DOWN = State.BROKER_DOWN, State.DATABASE_DOWN
+_RELAY_NOW = sa.select(RELAY, NOW.label("now"))
 _INSERT = sa.insert(QUEUED)
 _INSERT_AND_NOTIFY = _INSERT.returning(sa.func.pg_notify(CHANNEL, ""))
 _HEAD = sa.select(QUEUED.c.id, sa.func.length(QUEUED.c.body)).order_by(QUEUED.c.id)
@@ -51,7 +54,7 @@ class Report:
     relay: str
     state: State
     lease: float
-    error: tuple[str, int] | None
+    error: tuple[str, float] | None  # with how many seconds ago
 
 
 def add(db: sa.Connection, values: dict[str, Any]) -> None:
@@ -60,8 +63,12 @@ def add(db: sa.Connection, values: dict[str, Any]) -> None:
 
 def prepare(db: sa.Connection) -> None:
     SCHEMA.stamp(db)
+    _create_lease(db)
+
+
+def _create_lease(db: sa.Connection) -> None:
     if db.scalar(sa.select(RELAY.c.id)) is None:
-        insert_new(db, RELAY, id=1, lease_until=0, state=State.NO_RELAY.value, flowed_at=now_ms())
+        insert_new(db, RELAY, id=1, lease_until=0, state=State.NO_RELAY.value, flowed_at=NOW)
 
 
 def fetch(db: sa.Connection, in_hand: Collection[int], count: int, size: int) -> list[Row]:
@@ -78,9 +85,11 @@ def fetch(db: sa.Connection, in_hand: Collection[int], count: int, size: int) ->
     return [Row(*row) for row in rows.all() if row[0] in wanted]
 
 
-def delete(db: sa.Connection, ids: Sequence[int], held_too: bool) -> None:
+def delete(db: sa.Connection, rows: Sequence[Row], held_too: bool) -> None:
+    """After a restore or a failover, an id alone could stand for an event that was never sent."""
+    ids, message_ids = [row.id for row in rows], [row.message_id for row in rows]
     for table in (QUEUED, HELD) if held_too else (QUEUED,):
-        delete_keys(db, table.c.id, ids)
+        delete_rows(db, table, id=ids, message_id=message_ids)
 
 
 def waiting_differs(db: sa.Connection, probes: Collection[int]) -> bool:
@@ -91,7 +100,8 @@ def waiting_differs(db: sa.Connection, probes: Collection[int]) -> bool:
 
 
 def hold(db: sa.Connection, row: Row, parked: bool, reason: str) -> None:
-    if db.execute(sa.delete(QUEUED).where(QUEUED.c.id == row.id)).rowcount:
+    same = QUEUED.c.id == row.id, QUEUED.c.message_id == row.message_id
+    if db.execute(sa.delete(QUEUED).where(*same)).rowcount:
         values = {column.name: getattr(row, column.name) for column in QUEUED.c}
         insert_new(db, HELD, **values, parked=parked, reason=reason)
 
@@ -124,38 +134,47 @@ def take_held(
         columns = [HELD.c[column.name] for column in QUEUED.c]
         source = sa.select(*columns).where(HELD.c.id.in_(ids))
         db.execute(sa.insert(QUEUED).from_select(list(QUEUED.c), source))
-    delete_keys(db, HELD.c.id, ids)
+    delete_rows(db, HELD, id=ids)
     return ids
 
 
 def lead(db: sa.Connection, report: Report) -> bool:
-    """Take or renew the lease. A relay with a broker takes it from one that has none."""
-    now, c = now_ms(), RELAY.c
-    free = (c.relay == report.relay) | (c.lease_until < now)
-    if report.state is not State.BROKER_DOWN:
-        free |= c.state == State.BROKER_DOWN.value
-    values = {"relay": report.relay, "lease_until": now + int(report.lease * 1000)}
+    """Take or renew the lease. A relay that can work takes it from one that cannot."""
+    c = RELAY.c
+    free = (c.relay == report.relay) | (c.lease_until < NOW)
+    if report.state not in _DOWN:
+        free |= c.state.in_([state.value for state in _DOWN])
+    values: dict[str, Any] = {"relay": report.relay, "lease_until": from_now(report.lease)}
     if report.state is not State.STANDBY:  # one that is taking over does not know the state yet
         values["state"] = report.state.value
     if report.state in _FLOWING:
-        values["flowed_at"] = now
+        values["flowed_at"] = NOW
     if report.error is not None:
-        values["last_error"], values["last_error_at"] = report.error
-    return bool(db.execute(sa.update(RELAY).where(free).values(values)).rowcount)
+        values["last_error"], values["last_error_at"] = report.error[0], from_now(-report.error[1])
+    if db.execute(sa.update(RELAY).where(free).values(values)).rowcount:
+        return True
+    _create_lease(db)  # if the tables have been emptied, every relay would stand by for good
+    return False
 
 
 def resign(db: sa.Connection, relay: str) -> None:
     db.execute(sa.update(RELAY).where(RELAY.c.relay == relay).values(lease_until=0))
 
 
+def lock_for_writing(db: sa.Connection) -> None:
+    """SQLite refuses to write in a transaction that has read, if another has written since."""
+    if db.dialect.name == "sqlite":
+        db.execute(sa.delete(QUEUED).where(sa.false()))
+
+
 def flow(db: sa.Connection, count_up_to: int) -> tuple[State, float, int]:
     """The state, the seconds since it was flowing, and the backlog as far as it was counted."""
     backlog = _count(db, QUEUED, limit=count_up_to) + _count(db, HELD, _WAITING, limit=count_up_to)
-    return *_flow(db, db.execute(sa.select(RELAY)).first()), backlog
+    return *_flow(db, db.execute(_RELAY_NOW).first()), backlog
 
 
 def status(db: sa.Connection) -> Status:
-    relay = db.execute(sa.select(RELAY)).first()
+    relay = db.execute(_RELAY_NOW).first()
     state, stalled_for = _flow(db, relay)
     firsts = (
         sa.select(table.c.created_at).where(*only).order_by(table.c.id).limit(1)
@@ -163,8 +182,8 @@ def status(db: sa.Connection) -> Status:
     )
     counts = _counting(QUEUED), _counting(HELD, _WAITING), _counting(HELD, HELD.c.parked)
     # In one statement, so that the figures agree with each other.
-    queued, waiting, parked, *born = db.execute(
-        sa.select(*(each.scalar_subquery() for each in (*counts, *firsts)))
+    now, queued, waiting, parked, *born = db.execute(
+        sa.select(NOW, *(each.scalar_subquery() for each in (*counts, *firsts)))
     ).one()
     oldest = min(filter(None, born), default=None)
     return Status(
@@ -172,7 +191,7 @@ def status(db: sa.Connection) -> Status:
         stalled_for,
         relay.relay if relay and state is not State.NO_RELAY else None,
         queued + waiting,
-        None if oldest is None else max(0, now_ms() - oldest) / 1000,
+        None if oldest is None else max(0, now - oldest) / 1000,
         waiting,
         parked,
         relay.last_error if relay else None,
@@ -200,11 +219,10 @@ def held(db: sa.Connection, parked: bool, limit: int) -> list[Parked]:
 
 def _flow(db: sa.Connection, relay: Any) -> tuple[State, float]:
     if relay is None:  # made by a migration tool, and no relay has run
-        oldest = db.scalar(sa.select(QUEUED.c.created_at).order_by(QUEUED.c.id).limit(1))
-        return State.NO_RELAY, max(0, now_ms() - oldest) / 1000 if oldest else 0.0
-    now = now_ms()
-    state = State(relay.state) if relay.lease_until >= now else State.NO_RELAY
-    return state, 0.0 if state in _FLOWING else max(0, now - relay.flowed_at) / 1000
+        age = db.scalar(sa.select(NOW - QUEUED.c.created_at).order_by(QUEUED.c.id).limit(1))
+        return State.NO_RELAY, max(0, age or 0) / 1000
+    state = State(relay.state) if relay.lease_until >= relay.now else State.NO_RELAY
+    return state, 0.0 if state in _FLOWING else max(0, relay.now - relay.flowed_at) / 1000
 
 
 def _count(

@@ -1,12 +1,11 @@
-"""The outbox's tables: a stored format. Times are milliseconds since 1970."""
+"""The outbox's tables: a stored format. Times are milliseconds since 1970, by the database."""
 
 from typing import Any
 
 import sqlalchemy as sa
 
+from moorline._database.clock import NOW
 from moorline._database.schema import BYTES, TABLE_OPTIONS, Schema, define_versions
-
-VERSION = 1
 
 
 def define_tables(metadata: sa.MetaData) -> None:
@@ -53,11 +52,11 @@ def _event_columns() -> list[sa.Column[Any]]:
         sa.Column("headers", BYTES),  # JSON
         sa.Column("body", BYTES, nullable=False),
         sa.Column("require_subscriber", sa.Boolean, nullable=False),
-        sa.Column("created_at", sa.BigInteger, nullable=False),
+        sa.Column("created_at", sa.BigInteger, nullable=False, default=NOW),
     ]
 
 
-SCHEMA = Schema("outbox", VERSION, define_tables)
+SCHEMA = Schema("outbox", define_tables)
 QUEUED = SCHEMA.tables["moorline_outbox"]
 HELD = SCHEMA.tables["moorline_outbox_held"]
 RELAY = SCHEMA.tables["moorline_outbox_relay"]
