@@ -240,3 +240,25 @@ async def test_an_outcome_that_cannot_be_stored_holds_up_no_other(bus, db, open_
             await bus.client("s").call("m", size=size)
         execute(db, "DROP TRIGGER outage")
         await eventually(lambda: records(db) == 1, 10)
+
+
+@on_database("sqlite")
+@pytest.mark.parametrize("transactional", [False, True])
+async def test_a_call_that_expires_while_it_is_being_claimed_does_not_start(
+    bus, open_inbox, monkeypatch, transactional
+):
+    service, runs, thaw, take = moorline.Service("s"), [], threading.Event(), _store.take
+
+    def in_transaction(db: sa.Connection):
+        runs.append(1)
+
+    service.method(
+        in_transaction if transactional else lambda: runs.append(1), name="m", idempotent=True
+    )
+    monkeypatch.setattr(_store, "take", lambda *arguments: thaw.wait() and take(*arguments))
+    async with bus.serve(service, inbox=open_inbox()):
+        with pytest.raises(moorline.MoorlineError):
+            await bus.client("s", timeout=0.2).call("m")
+        await asyncio.sleep(0.05)  # the worker's deadline is a little later than the caller's
+        thaw.set()
+    assert runs == []

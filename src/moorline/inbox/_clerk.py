@@ -142,6 +142,9 @@ class Clerk:
                 raise NotStarted(error) from None
             if found is not None:
                 raise NotStarted(found)
+            if not work.wanted():  # the claim took long, or this process was paused
+                await self._record(claim, None)
+                raise NotStarted(NotRun.BUSY)
         if transactional:
             return await self._in_transaction(work, claim)
         self._note(claim, None)

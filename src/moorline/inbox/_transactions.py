@@ -60,6 +60,8 @@ class Transaction:
             found = _store.take(db, replace(self._claim, doubtful=False), self._work.rerunnable)
         if isinstance(found, bytes | NotRun):
             raise NotStarted(found)
+        if not self._work.wanted():  # the claim took long, or this process was paused
+            raise NotStarted(NotRun.BUSY)
         self._checkpoint(db, "SAVEPOINT")
         self._started = True
         if self._on_start is not None:
