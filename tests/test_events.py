@@ -199,7 +199,7 @@ async def test_a_malformed_or_oversized_event_is_dead_lettered_intact(connect, s
 
 async def test_concurrency_and_prefetch_are_bounded(bus, service, raw):
     gate = Gate()
-    service.on("e", concurrency=3)(gate.wait)
+    service.on("e", concurrency=3, prefetch=6)(gate.wait)
     async with bus.serve(service):
         await in_batches(20, 4, lambda n: bus.publish("e", n))
         await eventually(lambda: raw.holds("moorline.events.s.wait", ready=20 - 6))

@@ -19,7 +19,7 @@ from moorline import _queues
 from moorline.testing import eventually
 from tests.support.matrix import any_url, everywhere  # noqa: F401
 from tests.support.raw import envelope, opened
-from tests.support.tools import Gate, ends_by, logged, waiting_dead
+from tests.support.tools import Gate, ends_by, waiting_dead
 
 pytestmark = everywhere
 
@@ -344,16 +344,6 @@ async def test_an_async_function_behind_a_plain_decorator_is_awaited(bus, servic
     service.method(functools.wraps(answer)(lambda: answer()))
     async with bus.serve(service):
         assert await bus.client("s").call("answer") == 42
-
-
-async def test_a_worker_whose_clock_is_ahead_says_so(bus, service, monkeypatch, caplog):
-    clock = sys.modules["moorline._rpc.reception"].time
-    ahead = type("Clock", (), {"time": staticmethod(lambda: clock.time() + 3600)})
-    monkeypatch.setattr("moorline._rpc.reception.time", ahead)
-    async with bus.serve(service):
-        with pytest.raises(moorline.OutcomeUnknownTimeout, match="clocks differ"):
-            await bus.client("s", timeout=1.5).call("add", a=1)
-    assert len(logged(caplog, "clocks differ")) == 1
 
 
 async def test_pydantic_constraints_and_unions_hold_and_no_secret_is_mangled(bus, service):

@@ -21,6 +21,7 @@ from moorline._session import supervisor
 from moorline._session.session import Session
 from moorline._settings import Settings
 from moorline._topics import check_name, check_pattern
+from moorline._work.isolation import Isolation
 from moorline._worker import DEFAULT_GRACE, Worker
 
 if TYPE_CHECKING:
@@ -39,6 +40,7 @@ class Bus:
         self._opened: tuple[Session, Caller] | None = None
         self._pid = 0
         self._workers: list[Worker | Relay] = []
+        self._isolation = Isolation()
         self._closed = False
         self._closing: asyncio.Task[None] | None = None
 

@@ -14,6 +14,8 @@ DEADLINE = PREFIX + "deadline"
 RESENT = PREFIX + "resent"
 REPLAY = PREFIX + "replay"
 ATTEMPT = PREFIX + "attempt"
+DECLINED = PREFIX + "declined"
+QUARANTINED = PREFIX + "quarantined"
 
 QUEUE = PREFIX + "queue"
 EXCHANGE = PREFIX + "exchange"

@@ -27,6 +27,7 @@ class Intake:
     concurrency: int
     prefetch: int
     consumer_timeout: float | None
+    adaptive: bool = False  # the user gave no prefetch, so that is only the most
 
     @classmethod
     def of(cls, concurrency: int, prefetch: int | None, consumer_timeout: float | None) -> "Intake":
@@ -37,6 +38,7 @@ class Intake:
             if prefetch is None
             else whole_number("prefetch", prefetch, _MAX_PREFETCH),
             None if consumer_timeout is None else seconds("consumer_timeout", consumer_timeout),
+            adaptive=prefetch is None,
         )
 
 
@@ -178,7 +180,8 @@ class Service:
             raise ConfigError("ordered takes True, or a function from the payload to its key")
         if concurrency is None:
             concurrency = self.intake.concurrency
-            prefetch = self.intake.prefetch if prefetch is None else prefetch
+            if prefetch is None and not self.intake.adaptive:
+                prefetch = self.intake.prefetch
         if consumer_timeout is None:
             consumer_timeout = self.intake.consumer_timeout
         intake = Intake.of(concurrency, prefetch, consumer_timeout)

@@ -21,6 +21,7 @@ from moorline._session.subscription import Source, Subscription
 from moorline._topics import check_name
 from moorline._transport.interface import Delivery
 from moorline._work.crew import Crew
+from moorline._work.prefetch import AdaptivePrefetch
 from moorline._work.quarantine import Quarantine
 from moorline._work.runner import Runner
 from moorline._work.settler import Settler
@@ -69,6 +70,7 @@ class Worker:
         self._grace = grace and seconds("grace", grace)
         self._parts: list[Responder | Consumer] = []
         self._subscriptions: list[Subscription] = []
+        self._prefetches: dict[Responder | Consumer, AdaptivePrefetch[Any]] = {}
         self._life: asyncio.Task[BaseException | None] | None = None
         self._serving = False
         self._asked_to_stop = asyncio.Event()
@@ -131,7 +133,7 @@ class Worker:
                     await stack.enter_async_context(self.service.lifespan(self._bus))
                 crew = await self._assemble(stack)
                 stack.push_async_callback(self._drain)
-                self._subscribe(crew)
+                self._subscribe(crew, stack)
                 for subscription in self._subscriptions:
                     await self._session.wait_started(subscription, self._session.start_timeout)
                 log.info("serving %s", self.service.name)
@@ -161,9 +163,9 @@ class Worker:
 
             clerk = Clerk(self._inbox, self._session, runner, handlers)
             await stack.enter_async_context(clerk)
-        return Crew(self._bus, self._session, runner, self._settler, clerk)
+        return Crew(self._bus, self._session, runner, self._settler, self._bus._isolation, clerk)
 
-    def _subscribe(self, crew: Crew) -> None:
+    def _subscribe(self, crew: Crew, stack: AsyncExitStack) -> None:
         service, settler, layout = self.service, self._settler, self._bus._layout
         quarantines: dict[str | None, Quarantine] = {None: Quarantine(service.name, settler)}
         if self._server is not None:
@@ -178,6 +180,7 @@ class Worker:
         self._parts += consumers
         if service.methods:
             self._parts.append(responder := Responder(service, crew, layout))
+            stack.callback(responder.stop)
             reruns = any(each.idempotent for group in service.methods.values() for each in group)
             inlets = [
                 responder.open_inlet(
@@ -185,14 +188,15 @@ class Worker:
                 )
                 for server, q in quarantines.items()
             ]
-            broadcasts = layout.broadcasts(service.name)
-            for inlet in (*inlets, responder.open_inlet(broadcasts, None)):
+            # Among stock servers a request is acknowledged as it starts, which refills a consumer.
+            adapts = service.intake.adaptive and not layout.stock_peers
+            for inlet in (*inlets, responder.open_inlet(layout.broadcasts(service.name), None)):
                 deliver = partial(responder.deliver, inlet)
-                subscription = self._consume(inlet.source, deliver, service.intake)
-                subscription.lull = partial(responder.lull, subscription)
-        for consumer in consumers:
-            subscription = self._consume(consumer.source, consumer.deliver, consumer.intake)
-            subscription.lull = partial(consumer.lull, subscription)
+                shared = adapts and not inlet.source.private
+                self._feed(responder, inlet.source, deliver, service.intake, shared)
+        for each in consumers:
+            self._feed(each, each.source, each.deliver, each.intake, each.adapts)
+        crew.isolation.schedulers.update(part.scheduler for part in self._parts)
         timeouts = [
             service.intake.consumer_timeout,
             *(c.intake.consumer_timeout for c in consumers),
@@ -200,17 +204,42 @@ class Worker:
         one_at_a_time = Intake(1, 1, max(filter(None, timeouts), default=None))
         for quarantine in quarantines.values():
             if quarantine.takers:
-                self._consume(quarantine.source, quarantine.deliver, one_at_a_time)
+                self._keep(self._consume(quarantine.source, quarantine.deliver, one_at_a_time))
+
+    def _feed(
+        self,
+        part: Responder | Consumer,
+        source: Source,
+        deliver: Callable[[Delivery], None],
+        intake: Intake,
+        adapts: bool,
+    ) -> None:
+        if not adapts:
+            subscription = self._consume(source, deliver, intake)
+        else:
+            if part not in self._prefetches:
+                self._prefetches[part] = AdaptivePrefetch[Any](
+                    self._session,
+                    self._settler,
+                    part.scheduler,
+                    intake.concurrency,
+                    intake.prefetch,
+                    part.hand_back,
+                )
+            subscription = self._prefetches[part].subscribe(
+                source, deliver, intake.consumer_timeout
+            )
+        subscription.lull = partial(part.lull, subscription)
+        self._keep(subscription)
 
     def _consume(
         self, source: Source, deliver: Callable[[Delivery], None], intake: Intake
     ) -> Subscription:
-        subscription = self._session.subscribe(
-            source, deliver, intake.prefetch, intake.consumer_timeout
-        )
+        return self._session.subscribe(source, deliver, intake.prefetch, intake.consumer_timeout)
+
+    def _keep(self, subscription: Subscription) -> None:
         subscription.on_lost = self._drop_lost
         self._subscriptions.append(subscription)
-        return subscription
 
     def _drop_lost(self) -> None:
         for part in self._parts:
@@ -222,9 +251,10 @@ class Worker:
             for part in self._parts:
                 part.scheduler.pause()
             with self._settler.withholding():
+                await asyncio.gather(*(each.stop() for each in self._prefetches.values()))
                 await asyncio.gather(*(each.cancel() for each in self._subscriptions))
             for part in self._parts:
-                part.hand_back()
+                part.hand_back_all()
             await self._wait_handlers(deadline - self._session.loop.time())
             await self._wait_settled(max(deadline, self._session.loop.time() + CLOSE_TIMEOUT))
         finally:

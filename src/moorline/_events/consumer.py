@@ -2,7 +2,8 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Hashable
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Hashable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any, Literal
@@ -16,26 +17,30 @@ from moorline._service import EventHandler
 from moorline._session.outgoing import Route
 from moorline._session.subscription import Subscription
 from moorline._topics import matches
-from moorline._transport.interface import Delivery
+from moorline._transport.interface import Delivery, Message, Receiver
 from moorline._work import failures
 from moorline._work.crew import Crew
+from moorline._work.handoff import Handoff
+from moorline._work.isolation import VERDICT
 from moorline._work.ledger import Ledger
 from moorline._work.once import NotRun, Work
-from moorline._work.quarantine import SUSPECT, SUSPECT_IN_ORDER, Quarantine
+from moorline._work.quarantine import SUSPECT, SUSPECT_IN_ORDER, Quarantine, returns_in_quarantine
 from moorline._work.scheduler import Job, Scheduler
-from moorline._work.settler import route_to
+from moorline._work.settler import OF_ONE_ATTEMPT, route_to
 
 log = logging.getLogger("moorline")
 
 _COPIES_REMEMBERED = 1024
+#: The acknowledgement of an event that took so long may go to a broker that has given up on us.
+_SLOW = 1.0
 _IN_TRANSIT, _POLL = 0.5, 0.005
 
 
 class EventJob(Job):
     __slots__ = ("event",)
 
-    def __init__(self, delivery: Delivery, key: Hashable, event: Contents) -> None:
-        super().__init__(delivery, key)
+    def __init__(self, delivery: Delivery, event: Contents) -> None:
+        super().__init__(delivery)
         self.event = event
 
 
@@ -59,45 +64,50 @@ class Consumer:
         self.source = topology.subscription(service, handler, dialect.bind)
         self.intake = handler.intake
         self.scheduler = Scheduler(
-            self.source.queue, handler.intake.concurrency, self._run, lambda _: handler.name
+            self.source.queue, handler.intake.concurrency, self._start, lambda _: handler.name
         )
         self._service = service
         self._handler = handler
         self._in_order = bool(handler.ordered) or handler.intake.concurrency == 1
+        # Handing an event back would break the order, and would not reach a standby.
+        self.adapts = handler.intake.adaptive and not self._in_order and not handler.single_active
         self._suspect = SUSPECT_IN_ORDER if self._in_order else SUSPECT
         self._crew = crew
         self._dialect = dialect
         self._session = crew.session
         self._settler = crew.settler
         self._copies_handled = Ledger(_COPIES_REMEMBERED)
+        self._finished_late: deque[tuple[Receiver, object]] = deque(maxlen=2 * self.intake.prefetch)
         self._quarantine = quarantine
+        self._handoff = Handoff(crew.session, crew.settler, self.source.queue)
         self._retry_routes: dict[int, Route] = {}
         crew.settler.backstopped.add(self.source.queue)
         quarantine.takers[self.source.queue] = lambda each: self.deliver(each, quarantined=True)
 
     def deliver(self, delivery: Delivery, quarantined: bool = False) -> None:
-        if delivery.redeliveries and self._adopt(delivery):
+        if delivery.redeliveries and (self._adopt(delivery) or self._was_finished(delivery)):
+            self._session.counters.duplicates += 1
             return
-        if delivery.redeliveries >= self._suspect and not quarantined:
+        returns = returns_in_quarantine(delivery, quarantined)
+        if returns is None and delivery.redeliveries >= self._suspect:
             self._quarantine.admit(Job(delivery), self.source.queue)
             return
         try:
             event = self._dialect.read(delivery, self._session.tuning.max_message_size)
-            if not any(matches(pattern, event.name) for pattern in self._handler.patterns):
-                self._pass_over(Job(delivery), event.name)
-                return
-            event.payload = self._convert(event.payload)
-            key = self._key(delivery, event.payload)
         except _json.Malformed as error:
-            self._settler.dead_letter(Job(delivery), self.source.queue, f"malformed: {error}")
-        else:
-            self.scheduler.submit(EventJob(delivery, key, event))
+            self._malformed(Job(delivery), error)
+            return
+        if not any(matches(pattern, event.name) for pattern in self._handler.patterns):
+            self._pass_over(Job(delivery), event.name)
+            return
+        job = EventJob(delivery, event)
+        job.suspect = bool(returns)
+        if job.suspect or self._bind(job):
+            self.scheduler.submit(job)
 
     def drop_lost(self) -> None:
         """Forget waiting events that the broker has taken back."""
-        for job in self.scheduler.take_waiting():
-            if job.delivery.live:
-                self.scheduler.submit(job)
+        self.scheduler.take_waiting(lambda job: not job.delivery.live)
 
     @asynccontextmanager
     async def lull(self, subscription: Subscription) -> AsyncIterator[None]:
@@ -107,38 +117,68 @@ class Consumer:
             if self._in_order and receiver is not None:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_IN_TRANSIT):
-                        while 0 < receiver.unsettled < subscription.prefetch:
+                        while receiver.unsettled and receiver.room:
                             await asyncio.sleep(_POLL)
             yield
 
-    def hand_back(self) -> None:
+    def hand_back(self, job: EventJob) -> None:
+        """Requeued, it would come closer to quarantine with each worker that is busy."""
+        self._settler.put_back(job, self.source.queue)
+
+    def hand_back_all(self) -> None:
         for job in sorted(self.scheduler.take_waiting(), key=lambda job: job.delivery.tag):
             job.delivery.receiver.requeue(job.delivery.tag)
+
+    def _bind(self, job: EventJob) -> bool:
+        try:
+            job.event.payload = self._convert(job.event.payload)
+            key = self._key(job.delivery, job.event.payload)
+        except _json.Malformed as error:  # it may fit in another version of the service
+            self._handoff.decline(job, partial(self._malformed, job, error))
+            return False
+        job.key = None if job.suspect else key  # a suspect holds up every key
+        return True
+
+    def _malformed(self, job: Job, error: _json.Malformed) -> None:
+        self._settler.dead_letter(job, self.source.queue, f"malformed: {error}")
 
     def _pass_over(self, job: Job, name: str) -> None:
         if not self._dialect.routes_by_name:
             self._settler.ack(job.delivery)
             return
-        # Another version of the service bound it. A retry may reach a worker of that version.
+        # Another version of the service bound it. Its workers may be running, or come soon.
         reason = (
             f"{name!r} matches no pattern of {self._handler.signature.name}. If no worker wants it "
             "any more, remove the old binding from the queue"
         )
-        self._failed(job, reason)
+        self._handoff.decline(job, partial(self._failed, job, reason))
 
     def _adopt(self, copy: Delivery) -> bool:
         """A handler that outlived its channel settles the redelivered copy, which need not run."""
-        new = copy.message
-        for job in self.scheduler.running:
-            old = job.delivery.message
-            if not job.delivery.live and (
-                (old.message_id, old.routing_key, old.body)
-                == (new.message_id, new.routing_key, new.body)
-            ):
+        lost = [job for job in self.scheduler.running if not job.delivery.live]
+        for job in lost:
+            if _identity(job.delivery.message) == _identity(copy.message):
                 job.delivery = copy
-                self._session.counters.duplicates += 1
                 return True
         return False
+
+    def _was_finished(self, copy: Delivery) -> bool:
+        """A handler that holds the GIL stops heartbeats, and ends before the loss is noticed."""
+        identity = _identity(copy.message) if self._finished_late else None
+        for entry in self._finished_late:
+            if entry[1] == identity and entry[0].closed.done():
+                self._finished_late.remove(entry)
+                self._settler.ack(copy)
+                return True
+        return False
+
+    def _finish(self, job: EventJob) -> None:
+        delivery = job.delivery
+        # Without an id, an event that was acknowledged could be taken for another like it.
+        slow = self._session.loop.time() > job.arrived + _SLOW and job.event.id is not None
+        if slow or not delivery.live:
+            self._finished_late.append((delivery.receiver, _identity(delivery.message)))
+        self._settler.ack(delivery)
 
     def _key(self, delivery: Delivery, payload: Any) -> Hashable:
         ordered = self._handler.ordered
@@ -149,6 +189,23 @@ class Consumer:
         except Exception as error:
             raise _json.Malformed(f"it has no usable key: {failures.summary_of(error)}") from None
         return key
+
+    def _start(self, job: EventJob) -> Awaitable[None]:
+        if job.suspect or self._crew.isolation.suspects:
+            return self._run_in_turn(job)
+        return self._run(job)
+
+    async def _run_in_turn(self, job: EventJob) -> None:
+        isolation = self._crew.isolation
+        if not job.suspect:
+            await isolation.wait()
+            await self._run(job)
+        elif not await isolation.run(self._session, job.delivery, partial(self._run_suspect, job)):
+            self._settler.dead_letter(job, self.source.queue, VERDICT)
+
+    async def _run_suspect(self, job: EventJob) -> None:
+        if self._bind(job):  # only now, since a type's validator can kill a worker too
+            await self._run(job)
 
     async def _run(self, job: EventJob) -> None:
         if not job.delivery.live:
@@ -182,7 +239,7 @@ class Consumer:
         if error is None:
             if copy is not None:
                 self._copies_handled.record(copy, b"")
-            self._settler.ack(job.delivery)
+            self._finish(job)
         else:
             log.warning(
                 "%s failed on event %r, id %r, in attempt %d of %d",
@@ -225,10 +282,14 @@ class Consumer:
             queue = topology.retry_queue(self._service, self._handler, milliseconds)
             route = self._retry_routes[milliseconds] = route_to(queue)
         self._session.counters.retried += 1
-        headers = {_headers.ATTEMPT: attempt + 1, _headers.RESENT: None}
+        headers = OF_ONE_ATTEMPT | {_headers.ATTEMPT: attempt + 1, _headers.RESENT: None}
         # On RabbitMQ 3.10 a new queue takes messages before it knows its TTL. Without an expiry of
         # its own, such a message would stay at the head for good, and hold up all that follow.
         self._settler.set_aside(job, self.source.queue, route, headers, expiration=milliseconds)
+
+
+def _identity(message: Message) -> object:
+    return message.message_id, message.routing_key, hash(message.body)
 
 
 def _attempt(job: Job) -> int:

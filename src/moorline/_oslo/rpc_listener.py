@@ -31,6 +31,10 @@ class RpcListener(Listener):
             subscription = self._consume(source, partial(self.reception.deliver, inlet))
             subscription.lull = partial(self.reception.lull, subscription)
 
+    async def _close(self) -> None:
+        self.reception.stop()
+        await super()._close()
+
 
 class _Reception(Reception):
     def __init__(self, session: Session, listener: RpcListener, layout: FleetLayout) -> None:
@@ -39,6 +43,7 @@ class _Reception(Reception):
 
     async def start(self, job: RequestJob) -> str | None:
         """Why it must not run, if so."""
+        await self._replier.wait_room()
         await self._settler.wait_released()
         if self._session.loop.time() >= job.deadline:
             self.expire(job)

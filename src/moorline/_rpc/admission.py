@@ -1,6 +1,5 @@
 """Whether a request may run. No I/O."""
 
-import math
 from enum import Enum, auto
 
 from moorline import _headers
@@ -27,13 +26,6 @@ def verdict(*, idempotent: bool, repeated: bool, vouched: bool, suspect: bool) -
 
 def is_repeated(delivery: Delivery) -> bool:
     return bool(delivery.redeliveries or _headers.may_be_copy(delivery.message.headers))
-
-
-def time_left(message: Message, now: float) -> float:
-    """The expiration leaves out the time spent in the queue, and the deadline relies on clocks."""
-    left = math.inf if message.expiration is None else message.expiration / 1000
-    deadline = _headers.number(message.headers, _headers.DEADLINE)
-    return left if deadline is None else min(left, deadline / 1000 - now)
 
 
 def inbox_can_tell(message: Message) -> bool:

@@ -34,8 +34,8 @@ async def fill(session: Session, subscription: Subscription, body: bytes) -> Non
     share = 1  # other workers take their turn, so it takes more than the room that is left
     with suppress(TimeoutError):
         async with asyncio.timeout(_TIMEOUT):
-            while receiver and not receiver.closed.done() and not session.publishing.trouble:
-                if (room := subscription.prefetch - receiver.unsettled) <= 0:
+            while receiver and not receiver.closed.done() and not session.blocked:
+                if (room := receiver.room) <= 0:
                     return
                 batch = (_send(session, queue, body) for _ in range(min(room * share, _MAX_BATCH)))
                 if not all(await asyncio.gather(*batch)):

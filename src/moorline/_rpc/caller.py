@@ -162,7 +162,9 @@ class Caller:
             for call in list(self._calls.values()) if not self._session.consuming.trouble else ():
                 if call.accepted:
                     chase = call.chase = call.chase or Chase()
-                    if chase.look():
+                    if chase.is_lost:
+                        call.fail(OutcomeUnknown(f"no worker has {call.label} now: {call.note}"))
+                    elif chase.look():
                         self._ask_again(call)
                     elif chase.in_doubt:
                         queue = call.outgoing.message.routing_key
@@ -203,11 +205,13 @@ class Caller:
         elif reply.ending:
             call.answer.set_result(call.result if reply.result is None else reply.result)
         elif reply.note is not None:
-            call.note = reply.note
+            call.note, call.chase = reply.note, call.chase or Chase()
+            call.chase.refused = True
         else:
             if reply.result is not None:  # old oslo.messaging servers end in a second message
                 call.result = reply.result
-            call.chase = Chase(taken=True)
+            quarantined = reply.quarantined or bool(call.chase and call.chase.quarantined)
+            call.chase = Chase(taken=True, quarantined=quarantined)
             self._wait_for_word(call)
 
     def _expire(self, call: _Call) -> None:

@@ -15,13 +15,22 @@ LOOK_INTERVAL = 1.0
 
 _LOOKS = 4  # more than the longest that a worker holds a call without a word
 _QUICK_ASKS = 5  # each may go to the ghost again
+_PATIENT_LOOKS = 20  # time for a worker to come back from a lost node, or for a new one to start
 
 
 @dataclass(slots=True)
 class Chase:
     taken: bool = False  # it is known to have left the queue
+    quarantined: bool = False  # each copy might kill more workers
+    refused: bool = False  # a worker would not run it, as another may have
     _quiet: int = 0
     _asked: int = 0
+    _since_refusal: int = 0
+
+    @property
+    def is_lost(self) -> bool:
+        """Whether the worker that may have it has been silent for too long since a refusal."""
+        return self._since_refusal >= _PATIENT_LOOKS
 
     @property
     def in_doubt(self) -> bool:
@@ -34,7 +43,9 @@ class Chase:
     def look(self) -> bool:
         """True if it is to be sent again now."""
         self._quiet += 1
-        if not self.taken or self._quiet < _LOOKS * 2 ** max(0, self._asked - _QUICK_ASKS):
+        self._since_refusal += self.refused
+        looks = _PATIENT_LOOKS if self.quarantined else _LOOKS
+        if not self.taken or self._quiet < looks * 2 ** max(0, self._asked - _QUICK_ASKS):
             return False
         self.taken, self._quiet, self._asked = False, 0, self._asked + 1
         return True

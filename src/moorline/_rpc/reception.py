@@ -5,7 +5,6 @@ copy of either kind never runs: it waits on the open one, or is given the rememb
 """
 
 import asyncio
-import logging
 import math
 import time
 from abc import ABC, abstractmethod
@@ -17,8 +16,8 @@ from typing import Any
 
 from moorline import _headers, _json
 from moorline._errors import InvalidArguments, RemoteError
-from moorline._rpc import ballast, wire
-from moorline._rpc.admission import Verdict, is_repeated, time_left, verdict
+from moorline._rpc import ballast, clocks, wire
+from moorline._rpc.admission import Verdict, is_repeated, verdict
 from moorline._rpc.chase import WORD_INTERVAL
 from moorline._rpc.layout import Layout
 from moorline._rpc.replier import Replier
@@ -27,16 +26,15 @@ from moorline._session.session import Session
 from moorline._session.subscription import Source, Subscription
 from moorline._transport.interface import Delivery
 from moorline._work import failures
+from moorline._work.handoff import Handoff
 from moorline._work.ledger import Ledger
 from moorline._work.limits import check_readable
-from moorline._work.quarantine import SUSPECT, Quarantine
+from moorline._work.quarantine import SUSPECT, SUSPECT_CALL, Quarantine, returns_in_quarantine
 from moorline._work.scheduler import Job
 from moorline._work.settler import Settler
 
-log = logging.getLogger("moorline")
-
 _UNVOUCHED = "it was re-sent or redelivered, and another worker may have run it already"
-_SKEW = 1.0
+_REPLY_SLACK = 1.0
 
 
 @dataclass(slots=True)
@@ -45,13 +43,17 @@ class Inlet:
 
     source: Source
     quarantine: Quarantine | None = None
+    handoff: Handoff | None = None  # if workers with other code may read it too
     ledger: Ledger = field(default_factory=Ledger)
     unstarted: Ledger = field(default_factory=Ledger)  # that the broker took back from us
     open: dict[str, "RequestJob"] = field(default_factory=dict)
 
 
 class RequestJob(Job):
-    __slots__ = ("arguments", "begun", "deadline", "id", "inlet", "method", "monitor", "request")
+    __slots__ = (
+        *("arguments", "awaited_until", "begun", "deadline", "id", "inlet", "method", "monitor"),
+        *("repeated", "request"),
+    )
 
     arguments: dict[str, Any]
     method: Method
@@ -65,6 +67,8 @@ class RequestJob(Job):
         if self.id is not None and (replay := delivery.message.header(_headers.REPLAY)):
             self.id = f"{self.id} {replay}"
         self.deadline = math.inf
+        self.awaited_until = math.inf  # at the latest, however wrong a clock is
+        self.repeated = is_repeated(delivery)
         self.begun = False  # acknowledged before running, where other servers would run a copy
         self.monitor: asyncio.TimerHandle | None = None
 
@@ -77,13 +81,14 @@ class Reception(ABC):
         self._layout = layout
         self._replier = Replier(session, settler, layout)
         self._ballast = b""
-        self._skew_logged = False
+        self._clocks = clocks.ClockOffsets(session.loop.time())
         self._inlets: list[Inlet] = []
         self._reporter: asyncio.TimerHandle | None = None
+        self._tick()
 
     @abstractmethod
     def _prepare(self, job: RequestJob) -> bool:
-        """Whether it is idempotent. Raises ``RemoteError`` if it cannot be run."""
+        """Whether it is idempotent. Raises ``RemoteError`` if there is no such method."""
 
     @abstractmethod
     def _submit(self, job: RequestJob) -> None:
@@ -91,6 +96,8 @@ class Reception(ABC):
 
     def open_inlet(self, source: Source, quarantine: Quarantine | None) -> Inlet:
         self._inlets.append(inlet := Inlet(source, quarantine))
+        if not source.private and not self._layout.stock_peers:
+            inlet.handoff = Handoff(self._session, self._settler, source.queue)
         if quarantine is not None:
             quarantine.takers[source.queue] = partial(self.deliver, inlet, quarantined=True)
         return inlet
@@ -109,23 +116,31 @@ class Reception(ABC):
         try:
             idempotent = self._prepare(job)
         except RemoteError as refusal:
-            self.fail(job, refusal)
+            self._decline(job, refusal)
             return
         if self._layout.stock_peers and not self._ballast:
             self._ballast = ballast.quiet_request(job.request)
+        returns = returns_in_quarantine(delivery, quarantined) if job.repeated else None
+        suspect_after = SUSPECT_CALL if job.request.call_id else SUSPECT
         decision = verdict(
             idempotent=idempotent,
-            repeated=is_repeated(delivery),
-            vouched=self._can_vouch(job),
-            # A call that kills workers stops at its deadline; a cast has none.
-            suspect=delivery.redeliveries >= SUSPECT and not (quarantined or job.request.call_id),
+            repeated=job.repeated,
+            vouched=job.repeated and self._can_vouch(job),
+            suspect=returns is None and delivery.redeliveries >= suspect_after,
         )
         if decision is Verdict.REFUSE:
             self._refuse(job)
         elif decision is Verdict.QUARANTINE and inlet.quarantine is not None:
+            self._note(job, quarantined=True)
             inlet.quarantine.admit(job, inlet.source.queue)
         else:
+            job.suspect = delivery.redeliveries > suspect_after if returns is None else returns > 0
+            if job.suspect:
+                self._note(job, quarantined=True)
             self._admit(job)
+
+    def stop(self) -> None:
+        self._ticker.cancel()
 
     def begin(self, job: RequestJob) -> bool:
         """Acknowledge before running, since an oslo.messaging server runs a redelivered request."""
@@ -207,21 +222,30 @@ class Reception(ABC):
         return job.delivery.redeliveries == 1 and job.inlet.unstarted.get(job.id) is not None
 
     def _expired_on_arrival(self, job: RequestJob) -> bool:
-        left = time_left(job.delivery.message, time.time()) if job.request.call_id else math.inf
-        job.deadline = self._session.loop.time() + left
-        if left > 0:
+        if job.request.call_id is None:
             return False
-        if left < -_SKEW:  # the broker should have dropped it
-            note = (
-                f"the request reached a worker {-left:.1f} s after its deadline by that worker's "
-                "clock. Unless the worker was paused, the two hosts' clocks differ"
-            )
-            self._note(job, note)
-            if not self._skew_logged:
-                self._skew_logged = True
-                log.warning("%s", note)
-        self.expire(job)
-        return True
+        message, now = job.delivery.message, self._session.loop.time()
+        left = self._clocks.time_left(message, now, time.time())
+        if left <= 0:
+            self.expire(job)
+            return True
+        job.deadline = now + left
+        job.awaited_until = now + (message.expiration / 1000 if message.expiration else left)
+        return False
+
+    def _tick(self) -> None:
+        loop = self._session.loop
+        self._clocks.tick(loop.time())
+        self._ticker: asyncio.TimerHandle = loop.call_later(clocks.TICK, self._tick)
+
+    def _decline(self, job: RequestJob, refusal: RemoteError) -> None:
+        """Other workers may have newer code. A caller can mend its own arguments, and at once."""
+        is_call = job.request.call_id is not None
+        if job.inlet.handoff is None or (is_call and isinstance(refusal, InvalidArguments)):
+            self.fail(job, refusal)
+        else:
+            refuse = partial(self.fail, job, refusal)
+            job.inlet.handoff.decline(job, refuse, job.deadline if is_call else None)
 
     def _admit(self, job: RequestJob) -> None:
         if job.id is not None:
@@ -236,10 +260,10 @@ class Reception(ABC):
         """Tell callers of the calls that were in hand last time too, lest they ask again."""
         loop = self._session.loop
         held = dict.fromkeys(job for inlet in self._inlets for job in inlet.open.values())
-        if not self._session.publishing.trouble:
+        if self._session.can_publish:
             for job in held:
-                if job in before and loop.time() < job.deadline:
-                    self._note(job, None)
+                if job in before and loop.time() < job.awaited_until:
+                    self._note(job)
         going_on = held and not self._session.closed
         self._reporter = loop.call_later(WORD_INTERVAL, self._send_word, held) if going_on else None
 
@@ -249,7 +273,7 @@ class Reception(ABC):
             request.call_id
             and request.reply_queue
             and request.monitor
-            and loop.time() < job.deadline
+            and loop.time() < job.awaited_until
         ):
             self._replier.progress(request.call_id, request.reply_queue)
             job.monitor = loop.call_later(max(0.1, request.monitor / 3), self._report_progress, job)
@@ -275,7 +299,7 @@ class Reception(ABC):
         request = job.request
         if reply and request.call_id and request.reply_queue:
             self._replier.reply(
-                job, request.call_id, request.reply_queue, reply, job.deadline + _SKEW
+                job, request.call_id, request.reply_queue, reply, job.awaited_until + _REPLY_SLACK
             )
         else:
             self._settler.ack(job.delivery)
@@ -285,7 +309,7 @@ class Reception(ABC):
         if job.request.call_id is None:
             self._bury(job, f"not run: {_UNVOUCHED}")
             return
-        # The first worker's reply may still come, so the caller is left waiting for it.
+        # The first worker's reply may still come, so the caller gives it a while.
         self._note(job, f"one worker did not run it, as {_UNVOUCHED}")
         self._settler.ack(job.delivery)
 
@@ -298,7 +322,7 @@ class Reception(ABC):
         else:
             self._settler.dead_letter(Job(delivery), inlet.source.queue, reason)
 
-    def _note(self, job: RequestJob, note: str | None) -> None:
+    def _note(self, job: RequestJob, note: str | None = None, *, quarantined: bool = False) -> None:
         request = job.request
         # Only our own callers set this header. oslo.messaging's would crash on a note.
         if (
@@ -306,4 +330,4 @@ class Reception(ABC):
             and request.call_id
             and request.reply_queue
         ):
-            self._replier.progress(request.call_id, request.reply_queue, note)
+            self._replier.progress(request.call_id, request.reply_queue, note, quarantined)

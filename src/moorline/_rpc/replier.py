@@ -2,9 +2,11 @@
 
 A request is acknowledged once its reply is confirmed, so a crash in between redelivers it. If the
 reply comes back instead, the request is acknowledged all the same and the reply is offered again
-on a lane of its own: a caller that has gone holds up nobody.
+on a lane of its own: a caller that has gone holds up nobody. No reply is dropped for want of room:
+while too many wait to be confirmed, no request starts.
 """
 
+import asyncio
 import logging
 import math
 from functools import partial
@@ -27,9 +29,10 @@ from moorline._work.settler import Settler
 
 log = logging.getLogger("moorline")
 
-_REPLIES = Route("replies", retry_returned=None)
+_REPLIES = Route("replies", retry_returned=None, limited=False)
 _SECOND_CHANCES = Route("replies to missing callers", None, math.inf, math.inf)
 _PROGRESS_TIMEOUT = 5.0
+_MAX_UNCONFIRMED, _MAX_UNCONFIRMED_BYTES = 100_000, 256 * 1024 * 1024
 
 
 class Replier:
@@ -37,6 +40,14 @@ class Replier:
         self._layout = layout
         self._session = session
         self._settler = settler
+        self.is_full = False
+        self._unconfirmed = self._unconfirmed_bytes = 0
+        self._room = asyncio.Event()
+
+    async def wait_room(self) -> None:
+        while self.is_full:
+            self._room.clear()
+            await self._room.wait()
 
     def reply(
         self, job: Job, call_id: str, queue: str, body: bytes, until: float = math.inf
@@ -45,12 +56,15 @@ class Replier:
         message = self._layout.message("", queue, body)
         deadline = until if until < math.inf else self._patience()
         self._settler.begin()
+        self._count(1, len(message.body))
         done = partial(self._first_try, job, call_id, message, until)
         self._submit(_REPLIES, Outgoing(message, deadline, done))
 
-    def progress(self, call_id: str, queue: str, note: str | None = None) -> None:
+    def progress(
+        self, call_id: str, queue: str, note: str | None = None, quarantined: bool = False
+    ) -> None:
         """Best effort: the call goes on, or times out, with or without it."""
-        message = self._layout.message("", queue, wire.progress_body(call_id, note))
+        message = self._layout.message("", queue, wire.progress_body(call_id, note, quarantined))
         deadline = self._session.loop.time() + _PROGRESS_TIMEOUT
         self._submit(_REPLIES, Outgoing(message, deadline, lambda _: None, mandatory=False))
 
@@ -58,6 +72,7 @@ class Replier:
         self, job: Job, call_id: str, message: Message, until: float, error: MoorlineError | None
     ) -> None:
         self._settler.end()
+        self._count(-1, -len(message.body))
         error = error and cause_of(error)
         if isinstance(error, TooLarge):
             failure = wire.failure_body(call_id, dispatch.bad_result("the method", error))
@@ -72,6 +87,16 @@ class Replier:
             self._submit(_SECOND_CHANCES, Outgoing(message, deadline, done))
         else:
             self._last_try(call_id, error)
+
+    def _count(self, replies: int, size: int) -> None:
+        self._unconfirmed += replies
+        self._unconfirmed_bytes += size
+        if self.is_full:
+            self._room.set()
+        self.is_full = (
+            self._unconfirmed >= _MAX_UNCONFIRMED
+            or self._unconfirmed_bytes >= _MAX_UNCONFIRMED_BYTES
+        )
 
     def _last_try(self, call_id: str, error: MoorlineError | None) -> None:
         if error is not None:

@@ -3,27 +3,28 @@
 import logging
 import math
 import time
+from collections.abc import Awaitable
 from dataclasses import replace
 from functools import partial
 
 from moorline import _headers
 from moorline._context import Context
+from moorline._errors import RemoteError
 from moorline._rpc import dispatch, wire
 from moorline._rpc.admission import inbox_can_tell, is_repeated, sent_at
 from moorline._rpc.layout import Layout
 from moorline._rpc.reception import Reception, RequestJob
 from moorline._service import Service
-from moorline._session.outgoing import Route
 from moorline._session.subscription import Source
-from moorline._transport.interface import Feature, Message
+from moorline._transport.interface import Feature
 from moorline._work.crew import Crew
+from moorline._work.isolation import VERDICT
 from moorline._work.once import NotRun, Once, Work
 from moorline._work.scheduler import Scheduler
-from moorline._work.settler import copy_for
 
 log = logging.getLogger("moorline")
 
-_HAND_BACKS = Route("requests handed back", retry_rejected=math.inf)
+_ABANDONED = "a worker died, or lost the inbox, while it held this request, and may have run it"
 
 
 class Responder(Reception):
@@ -31,7 +32,7 @@ class Responder(Reception):
         super().__init__(crew.session, crew.settler, layout)
         dispatch.check_results(service)
         self.scheduler: Scheduler[RequestJob] = Scheduler(
-            service.name, service.intake.concurrency, self._run, lambda job: job.method.name
+            service.name, service.intake.concurrency, self._start, lambda job: job.method.name
         )
         self._service = service
         self._crew = crew
@@ -47,49 +48,75 @@ class Responder(Reception):
     def drop_lost(self) -> None:
         """Keep, within a bound, what the broker has taken back and no other worker may run."""
         room = 2 * self._service.intake.prefetch
-        for job in self.scheduler.take_waiting():
-            if job.delivery.live or (not job.method.idempotent and (room := room - 1) >= 0):
+        for job in self.scheduler.take_waiting(lambda job: not job.delivery.live):
+            if not job.method.idempotent and (room := room - 1) >= 0:
                 self.scheduler.submit(job)
             else:
                 self.skip(job)
 
-    def hand_back(self) -> None:
-        """Give unstarted requests to other workers. Requeued, they would look as if run."""
+    def hand_back_all(self) -> None:
         for job in self.scheduler.take_waiting():
-            self.close(job)
-            delivery, now = job.delivery, self._session.loop.time()
-            if job.inlet.source.private or job.deadline <= now:
-                self._settler.ack(delivery)
-            elif self._layout.stock_peers and not delivery.live:
-                continue  # one of them has it by now
-            elif job.method.idempotent and is_repeated(delivery):
-                delivery.receiver.requeue(delivery.tag)
+            if job.method.idempotent and job.repeated:  # it stays in quarantine, if it is there
+                self.close(job)
+                job.delivery.receiver.requeue(job.delivery.tag)
             else:
-                # An inbox has not been asked yet whether a marked one has run.
-                mark = (self._crew.inbox is not None and is_repeated(delivery)) or None
-                copy = copy_for(job.inlet.source.queue, delivery.message, {_headers.RESENT: mark})
-                if job.deadline < math.inf:
-                    copy.expiration = math.ceil((job.deadline - now) * 1000)
-                self._hand_over(job, copy)
+                self.hand_back(job)
 
-    def _hand_over(self, job: RequestJob, copy: Message) -> None:
+    def hand_back(self, job: RequestJob) -> None:
+        """Give an unstarted request to other workers. Requeued, it would look as if run."""
+        self.close(job)
         resend = job.method.idempotent or not self._layout.stock_peers
-        if resend or self.begin(job):
-            self._settler.move(job, _HAND_BACKS, copy, resend=resend)
+        if job.inlet.source.private or job.deadline <= self._session.loop.time():
+            self._settler.ack(job.delivery)
+        elif self._layout.stock_peers and not job.delivery.live:
+            pass  # one of them has it by now
+        elif resend or self.begin(job):
+            # Otherwise this worker knows that it has not run, and passes on the right to run it.
+            may_have_run = job.method.idempotent or self._crew.inbox is not None
+            mark = {_headers.RESENT: (may_have_run and is_repeated(job.delivery)) or None}
+            self._settler.put_back(job, job.inlet.source.queue, mark, job.deadline, resend=resend)
 
     def _prepare(self, job: RequestJob) -> bool:
         job.method = dispatch.find(self._service, job.request)
-        job.arguments = dispatch.bind(job.method, job.request)
         return job.method.idempotent
 
     def _submit(self, job: RequestJob) -> None:
-        self.scheduler.submit(job)
+        if job.suspect or self._bind(job):
+            self.scheduler.submit(job)
+
+    def _bind(self, job: RequestJob) -> bool:
+        try:
+            job.arguments = dispatch.bind(job.method, job.request)
+        except RemoteError as refusal:
+            self.close(job)
+            self._decline(job, refusal)
+            return False
+        return True
 
     def _can_vouch(self, job: RequestJob) -> bool:
         inbox = self._crew.inbox
         if inbox is None or job.id is None or job.inlet.source.private:
             return super()._can_vouch(job)
         return inbox_can_tell(job.delivery.message)
+
+    def _start(self, job: RequestJob) -> Awaitable[None]:
+        if job.suspect or self._replier.is_full or self._crew.isolation.suspects:
+            return self._run_in_turn(job)
+        return self._run(job)
+
+    async def _run_in_turn(self, job: RequestJob) -> None:
+        isolation = self._crew.isolation
+        await self._replier.wait_room()
+        if not job.suspect:
+            if job.method.idempotent and (job.repeated or job.request.call_id is None):
+                await isolation.wait()
+            await self._run(job)
+        elif not await isolation.run(self._session, job.delivery, partial(self._run_suspect, job)):
+            self.fail(job, wire.outcome_unknown(VERDICT))
+
+    async def _run_suspect(self, job: RequestJob) -> None:
+        if self._bind(job):  # only now, since a type's validator can kill a worker too
+            await self._run(job)
 
     async def _run(self, job: RequestJob) -> None:
         if self._session.loop.time() >= job.deadline:
@@ -132,7 +159,7 @@ class Responder(Reception):
             self.finish(job, outcome)
         elif outcome is NotRun.ABANDONED:
             self._counters.unvouched += 1
-            self.fail(job, wire.abandoned())
+            self.fail(job, wire.outcome_unknown(_ABANDONED))
         elif outcome is NotRun.FORGOTTEN:
             self.close(job)
             self._refuse(job)
@@ -162,6 +189,6 @@ class Responder(Reception):
             bus=self._crew.bus,
             headers=_headers.users(job.delivery.message.headers),
             request_context=wire.context_of(job.request.fields),
-            redelivered=job.method.idempotent and is_repeated(job.delivery),
+            redelivered=job.method.idempotent and job.repeated,
             deadline=time.monotonic() + left if left < math.inf else None,
         )

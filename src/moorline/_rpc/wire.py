@@ -22,6 +22,7 @@ from moorline._transport.interface import Message
 
 _CONTEXT = "_context_"
 _NOTE = "_moorline_note"
+_QUARANTINED = "_moorline_quarantined"
 _OWN_LEVELS = 2  # an argument sits inside the message's object and its "args"
 
 # Failures that a worker reports in place of running a method. The module tells them from an
@@ -56,6 +57,7 @@ class Reply:
     result: Any
     failure: RemoteError | OutcomeUnknown | None
     note: str | None
+    quarantined: bool
 
 
 def context_fields(context: Mapping[str, Any]) -> dict[str, Any]:
@@ -120,9 +122,10 @@ def described_failure_body(call_id: str, failure: str) -> bytes:
     return _reply(call_id, {"result": None, "failure": failure, "ending": True})
 
 
-def progress_body(call_id: str, note: str | None = None) -> bytes:
+def progress_body(call_id: str, note: str | None = None, quarantined: bool = False) -> bytes:
     """A ``note`` tells one of our own callers why this worker will not be answering."""
-    return _reply(call_id, {"result": None, "failure": None, "ending": False, _NOTE: note})
+    fields = {"result": None, "failure": None, "ending": False, _NOTE: note}
+    return _reply(call_id, fields | {_QUARANTINED: True} if quarantined else fields)
 
 
 def parse_reply(fields: dict[str, Any]) -> Reply:
@@ -135,6 +138,7 @@ def parse_reply(fields: dict[str, Any]) -> Reply:
         fields.get("result"),
         _parse_failure(failure) if failure else None,
         _optional_text(fields, _NOTE),
+        _QUARANTINED in fields,
     )
 
 
@@ -142,9 +146,9 @@ def refusal(kind: type[RemoteError], message: str) -> RemoteError:
     return kind(kind.__name__, message, _MODULES[kind])
 
 
-def abandoned() -> RemoteError:
-    text = "a worker died, or lost the inbox, while it held this request, and may have run it"
-    return RemoteError(_UNKNOWN[1], text, _UNKNOWN[0])
+def outcome_unknown(why: str) -> RemoteError:
+    """A failure that the caller raises as ``OutcomeUnknown``."""
+    return RemoteError(_UNKNOWN[1], why, _UNKNOWN[0])
 
 
 def _parse_failure(text: str) -> RemoteError | OutcomeUnknown:

@@ -75,7 +75,8 @@ class Lane:
     def submit(self, outgoing: Outgoing) -> None:
         """``outgoing.done`` is called once, by its deadline, unless it is withdrawn."""
         size, pending = len(outgoing.message.body), len(self._pending)
-        if pending and (pending >= MAX_PENDING or self._pending_bytes + size > MAX_PENDING_BYTES):
+        over = pending >= MAX_PENDING or self._pending_bytes + size > MAX_PENDING_BYTES
+        if over and pending and self.route.limited:
             error = NotSent(f"{pending} messages are waiting already: {self._why()}")
             outgoing.done(decide.cast_doubt(error) if outgoing.maybe_sent else error)
             return

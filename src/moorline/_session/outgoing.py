@@ -39,6 +39,7 @@ class Route:
     retry_returned: float | None = 1.0
     retry_rejected: float | None = 1.0
     partial_rejections: bool = False  # a rejected message counts as possibly sent
+    limited: bool = True  # on what may wait to be confirmed. If not, its senders see to that.
 
     @property
     def exchange(self) -> str:

@@ -60,6 +60,11 @@ class Session:
         held_back = (lane.lookout.held_back for lane, _ in self._lanes.values())
         return (connection.blocked if connection else None) or next(filter(None, held_back), None)
 
+    @property
+    def can_publish(self) -> bool:
+        """Nothing is known to stand in the way. The connection is opened at its first use."""
+        return not (self.publishing.wanted and self.publishing.trouble)
+
     def lane(self, route: Route) -> Lane:
         if (known := self._lanes.get(route.name)) is not None:
             return known[0]

@@ -205,6 +205,10 @@ class Receiver(Protocol):
     @property
     def unsettled(self) -> int: ...
 
+    @property
+    def room(self) -> int:
+        """How many more may be pushed. What came before the last ``consume`` does not count."""
+
     async def consume(
         self,
         deliver: Callable[[Delivery], None],

@@ -266,6 +266,10 @@ class MemoryReceiver(_End):
     def unsettled(self) -> int:
         return len(self._holder.held)
 
+    @property
+    def room(self) -> int:
+        return self._holder.room
+
     async def consume(
         self,
         deliver: Callable[[Delivery], None],
@@ -274,9 +278,9 @@ class MemoryReceiver(_End):
         priority: int = 0,
         position: Position | None = None,
     ) -> None:
-        self._deliver, self._holder.prefetch, self._holder.priority = deliver, prefetch, priority
+        self._deliver, self._holder.priority = deliver, priority
         with self._state() as (state, now):
-            state.consume(self._holder, now)
+            state.consume(self._holder, prefetch, now)
 
     async def cancel(self) -> None:
         with self._state() as (state, now):

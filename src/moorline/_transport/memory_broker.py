@@ -44,7 +44,8 @@ class Holder:
     queue: str
     push: Callable[[int, Stored], None]
     evict: Callable[[Fault], None]
-    prefetch: int = 0
+    room: int = 0
+    consumed_after: int = 0  # the last tag of earlier consumers
     priority: int = 0
     last_tag: int = 0
     held: dict[int, tuple["_Queue", Stored]] = field(default_factory=dict)
@@ -123,12 +124,14 @@ class Broker:
             self._dispatch(queue, now)
         return outcome
 
-    def consume(self, holder: Holder, now: float) -> None:
+    def consume(self, holder: Holder, prefetch: int, now: float) -> None:
         queue = self.queue(holder.queue)
+        holder.room, holder.consumed_after = prefetch, holder.last_tag
         queue.consumers.append(holder)
         self._dispatch(queue, now)
 
     def cancel(self, holder: Holder, now: float) -> None:
+        holder.room, holder.consumed_after = 0, holder.last_tag
         queue = self.queues.get(holder.queue)
         if queue is not None and holder in queue.consumers:
             queue.consumers.remove(holder)
@@ -145,6 +148,7 @@ class Broker:
         touched = []
         for tag in tags:
             queue, stored = holder.held.pop(tag)
+            holder.room += tag > holder.consumed_after
             touched.append(queue)
             stored.returns += 1
             spent = stored.returns > queue.spec.arguments.get("x-delivery-limit", math.inf)
@@ -195,7 +199,7 @@ class Broker:
                 continue
             single = queue.spec.arguments.get("x-single-active-consumer")
             eligible = list(queue.consumers)[: 1 if single else None]
-            with_room = (each for each in eligible if len(each.held) < each.prefetch)
+            with_room = (each for each in eligible if each.room > 0)
             holder = max(with_room, key=lambda each: each.priority, default=None)
             if holder is None:
                 return
@@ -207,6 +211,7 @@ class Broker:
     def _hand(self, queue: _Queue, holder: Holder) -> tuple[int, Stored]:
         stored = queue.ready.popleft()
         holder.last_tag += 1
+        holder.room -= 1
         holder.held[holder.last_tag] = queue, stored
         return holder.last_tag, stored
 

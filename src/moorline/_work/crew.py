@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from moorline._session.session import Session
+from moorline._work.isolation import Isolation
 from moorline._work.once import Once
 from moorline._work.runner import Runner
 from moorline._work.settler import Settler
@@ -18,4 +19,5 @@ class Crew:
     session: Session
     runner: Runner
     settler: Settler
+    isolation: Isolation
     inbox: Once | None

@@ -2,7 +2,7 @@
 
 A crash returns every message that the worker held, so a count of deliveries cannot tell the guilty
 from the innocent. Those that keep coming back move to a queue that is taken one message at a time,
-where the count means something.
+where the innocent are handled. One that comes back there too is run in isolation.
 """
 
 from collections.abc import Callable
@@ -15,10 +15,18 @@ from moorline._work.settler import Settler, route_to
 
 #: A message that has come back this often is moved to quarantine.
 SUSPECT = 2
+#: The same for a call, whose deadline may pass while it waits there.
+SUSPECT_CALL = 3
 #: The same where order matters. A move breaks it, and clean restarts count as coming back too.
 SUSPECT_IN_ORDER = 10
-#: One that has come back this often in quarantine is dead-lettered.
-GUILTY = 3
+
+
+def returns_in_quarantine(delivery: Delivery, quarantined: bool) -> int | None:
+    """How often it has come back since it was moved there. None if it never was."""
+    stays = _headers.number(delivery.message.headers, _headers.QUARANTINED)
+    if stays is None and not quarantined:
+        return None
+    return (stays or 1) - 1 + delivery.redeliveries
 
 
 class Quarantine:
@@ -35,17 +43,12 @@ class Quarantine:
         self._settler.set_aside(job, origin, self._route, {_headers.RESENT: True})
 
     def deliver(self, delivery: Delivery) -> None:
-        origin = _headers.text(delivery.message.headers, _headers.QUEUE) or self.source.queue
-        if delivery.redeliveries >= GUILTY:
-            reason = (
-                f"it was handled on its own {delivery.redeliveries} times, and each time its "
-                "worker died or lost the broker"
-            )
-            self._settler.dead_letter(Job(delivery), origin, reason)
+        origin = _headers.text(delivery.message.headers, _headers.QUEUE)
+        if origin is None or origin == self.source.queue:
+            reason = "it was in quarantine, and does not say which queue it came from"
+            self._settler.dead_letter(Job(delivery), self.source.queue, reason)
         elif origin in self.takers:
             self.takers[origin](delivery)
-        else:
-            reason = (
-                "it was in quarantine, and this worker does not serve the queue that it came from"
-            )
-            self._settler.dead_letter(Job(delivery), origin, reason)
+        else:  # another version of the service reads that queue
+            stays = {_headers.QUARANTINED: 1 + (returns_in_quarantine(delivery, True) or 0)}
+            self._settler.put_back(Job(delivery), origin, stays)

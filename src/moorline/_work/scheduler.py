@@ -13,14 +13,20 @@ from moorline._transport.interface import Delivery
 log = logging.getLogger("moorline")
 
 
+#: A job that ends within so many seconds of its arrival counts as quick.
+QUICK = 0.05
+
+
 class Job:
     """A message in hand. If its channel is lost, a redelivered copy can take its place."""
 
-    __slots__ = ("delivery", "key")
+    __slots__ = ("arrived", "delivery", "key", "suspect")
 
     def __init__(self, delivery: Delivery, key: Hashable = None) -> None:
         self.delivery = delivery
         self.key = key
+        self.arrived = 0.0  # at the scheduler, on the loop's clock
+        self.suspect = False  # it is to run in isolation
 
 
 J = TypeVar("J", bound=Job)
@@ -35,6 +41,7 @@ class Scheduler(Generic[J]):
         handler_of: Callable[[J], str],
     ) -> None:
         self.running: dict[J, asyncio.Task[None]] = {}
+        self.streak = 0  # quick jobs in a row
         self._queue, self._name = name, f"moorline job of {name}"
         self._handler_of = handler_of
         self._concurrency = concurrency
@@ -45,6 +52,7 @@ class Scheduler(Generic[J]):
         self._behind: dict[Hashable, deque[J]] = {}  # for each key that is ready or running
 
     def submit(self, job: J) -> None:
+        job.arrived = self._loop.time()
         if job.key is not None:
             if job.key in self._behind:
                 self._behind[job.key].append(job)
@@ -57,12 +65,22 @@ class Scheduler(Generic[J]):
         """Start nothing more."""
         self._concurrency = 0
 
-    def take_waiting(self) -> list[J]:
-        """Remove the jobs that have not started. Those of one key stay in order."""
+    def oldest(self, chosen: Callable[[J], bool]) -> J | None:
+        """Of the chosen jobs that wait for a slot."""
+        return next(filter(chosen, self._ready), None)
+
+    def take_waiting(self, chosen: Callable[[J], bool] = lambda _: True) -> list[J]:
+        """Remove the chosen jobs that have not started. Those of one key stay in order."""
         waiting = [*self._ready, *(job for line in self._behind.values() for job in line)]
         self._ready.clear()
         self._behind = {job.key: deque() for job in self.running if job.key is not None}
-        return waiting
+        taken = []
+        for job in waiting:
+            if chosen(job):
+                taken.append(job)
+            else:
+                self.submit(job)
+        return taken
 
     def _start(self) -> None:
         while self._ready and len(self.running) < self._concurrency:
@@ -87,6 +105,7 @@ class Scheduler(Generic[J]):
             job.delivery.receiver.requeue(job.delivery.tag)
         finally:
             del self.running[job]
+            self.streak = self.streak + 1 if self._loop.time() < job.arrived + QUICK else 0
             if job.key is not None:
                 if line := self._behind[job.key]:
                     self._ready.append(line.popleft())

@@ -17,7 +17,14 @@ from typing import Any
 from msgspec.structs import replace
 
 from moorline import _headers, _queues
-from moorline._errors import InvalidMessage, MoorlineError, NotSentTimeout, OutcomeUnknown, TooLarge
+from moorline._errors import (
+    InvalidMessage,
+    MoorlineError,
+    NotSentTimeout,
+    OutcomeUnknown,
+    TooLarge,
+    Undeliverable,
+)
 from moorline._ids import new_id
 from moorline._session.backoff import LONGEST
 from moorline._session.outgoing import Outgoing, Route
@@ -29,6 +36,11 @@ from moorline._work.scheduler import Job
 log = logging.getLogger("moorline")
 
 Then = Callable[[bool], None]
+
+_PUT_BACKS = Route("messages put back", retry_rejected=math.inf)
+
+#: Headers that tell of one attempt at a message, and go when that attempt ends.
+OF_ONE_ATTEMPT = dict.fromkeys((_headers.DECLINED, _headers.QUARANTINED))
 
 
 def route_to(queue: Queue) -> Route:
@@ -54,6 +66,20 @@ def copy_for(queue: str, message: Message, headers: dict[str, Any]) -> Message:
     return replace(
         message, exchange="", routing_key=queue, headers=kept, expiration=None, delivery_mode=2
     )
+
+
+def _copy_aside(queue: str, origin: str, delivery: Delivery, headers: dict[str, Any]) -> Message:
+    """With a record of where it was, and of whether it may have been started."""
+    message = delivery.message
+    record = {
+        _headers.FORMAT: _headers.CURRENT_FORMAT,
+        _headers.QUEUE: origin,
+        _headers.EXCHANGE: message.exchange or message.header(_headers.EXCHANGE),
+        _headers.ROUTING_KEY: routing_key_of(message),
+    }
+    if delivery.redeliveries:
+        record[_headers.RESENT] = True
+    return copy_for(queue, message, record | headers)
 
 
 class Settler:
@@ -133,7 +159,22 @@ class Settler:
             _headers.TRACEBACK: traceback or None,
             _headers.WORKER: f"{socket.gethostname()}:{os.getpid()}",
         }
-        self.set_aside(job, origin, self._dead_route, headers, then)
+        self.set_aside(job, origin, self._dead_route, OF_ONE_ATTEMPT | headers, then)
+
+    def put_back(
+        self,
+        job: Job,
+        queue: str,
+        headers: dict[str, Any] | None = None,
+        deadline: float = math.inf,
+        *,
+        resend: bool = True,
+    ) -> None:
+        """Move it to the end of the queue that it came from, as if it had not been delivered."""
+        copy = _copy_aside(queue, queue, job.delivery, headers or {})
+        if deadline < math.inf:
+            copy.expiration = max(1, math.ceil((deadline - self._session.loop.time()) * 1000))
+        self.move(job, _PUT_BACKS, copy, resend=resend)
 
     def set_aside(
         self,
@@ -146,14 +187,9 @@ class Settler:
         expiration: int | None = None,
     ) -> None:
         """Move it to the queue that ``route`` is named after, with a record of where it was."""
-        message = job.delivery.message
-        record = {
-            _headers.FORMAT: _headers.CURRENT_FORMAT,
-            _headers.QUEUE: origin,
-            _headers.EXCHANGE: message.exchange or message.header(_headers.EXCHANGE),
-            _headers.ROUTING_KEY: routing_key_of(message),
-        }
-        copy = replace(copy_for(route.name, message, record | headers), expiration=expiration)
+        copy = replace(
+            _copy_aside(route.name, origin, job.delivery, headers), expiration=expiration
+        )
         self.move(job, route, copy, then, backstop=origin in self.backstopped)
 
     def move(
@@ -189,6 +225,9 @@ class Settler:
                 or not job.delivery.live
                 or (not resend and isinstance(error, OutcomeUnknown))
             ):
+                finish(False)
+            elif route is _PUT_BACKS and (unfit or isinstance(error, Undeliverable)):
+                self.dead_letter(job, copy.routing_key, f"it cannot be put back: {error}")
                 finish(False)
             elif unfit and _headers.users(copy.headers) and route is self._dead_route:
                 log.error("a dead letter goes without its own headers: %s", error)

@@ -150,7 +150,8 @@ class Receiver(Channel):
     def __init__(self, stream: Stream, queue: str) -> None:
         super().__init__(stream)
         self.address = queue
-        self.received = 0
+        self.received = self.room = 0
+        self._consumed_after = 0  # the last tag of earlier consumers
         self._consumer_tag: str | None = None
         self._deliver: Callable[[Delivery], None] = lambda _: None
         self._open_tags: dict[int, None] = {}  # in order of delivery
@@ -182,6 +183,7 @@ class Receiver(Channel):
         if timeout is not None:  # RabbitMQ ignores it unless it is a 64-bit integer
             arguments["x-consumer-timeout"] = LongLong(timeout // timedelta(milliseconds=1))
         await self.request(self.raw.basic_qos, prefetch_count=prefetch)
+        self.room, self._consumed_after = prefetch, self.received
         answer = await self.request(
             self.raw.basic_consume, self.address, lambda *_: None, arguments=arguments
         )
@@ -192,6 +194,7 @@ class Receiver(Channel):
         if tag is not None:
             await self.request(self.raw.basic_cancel, tag)
             self._held_at_cancel = self.unsettled
+            self.room, self._consumed_after = 0, self.received
 
     async def get(self) -> Delivery | None:
         if not self.raw.is_open:
@@ -230,7 +233,10 @@ class Receiver(Channel):
         await super().close()
 
     def _settle(self, tag: int) -> bool:
-        return self._open_tags.pop(tag, True) is None and self.raw.is_open
+        if self._open_tags.pop(tag, True):
+            return False
+        self.room += tag > self._consumed_after
+        return self.raw.is_open
 
     def _flush_acks(self) -> None:
         """One frame acknowledges everything older than the oldest delivery still in hand."""
@@ -253,6 +259,7 @@ class Receiver(Channel):
             redeliveries = max(count, 1) if isinstance(count, int) else 1
         self._open_tags[tag] = None
         self.received += 1
+        self.room -= 1
         self._deliver(Delivery(message, self, tag, redeliveries, defect))
 
     def _on_cancelled(self, _: object) -> None:

@@ -37,6 +37,10 @@ class Receiver(Channel):
     def unsettled(self) -> int:
         return len(self._open)
 
+    @property
+    def room(self) -> int:
+        return int(self._link.credit) if self._pushing else 0
+
     async def consume(
         self,
         deliver: Callable[[Delivery], None],

@@ -1,0 +1,147 @@
+"""A message that kills its workers is refused, and no other is."""
+
+import asyncio
+from typing import Annotated
+
+import pydantic
+import pytest
+
+import moorline
+from moorline.testing import eventually
+from tests.support import hazards
+from tests.support.simulated import process
+from tests.support.virtual import URL, in_virtual_time
+
+
+async def test_an_idempotent_call_that_kills_workers_fails_and_the_others_are_answered(
+    bus, processes, cluster, moorline_vhost
+):
+    first = hazards.start(processes, "deadly")
+    await first.says("serving")
+    await first.drain()
+    client = bus.client("deadly", timeout=90)
+    calls = [asyncio.create_task(client.call("risk", n=n)) for n in range(10, 21)]
+    await hazards.supervise(
+        processes,
+        "deadly",
+        lambda: all(call.done() for call in calls) or len(processes.noted("died")) > 8,
+    )
+    assert 6 <= len(processes.noted("died")) <= 8
+    with pytest.raises(moorline.OutcomeUnknown, match="each time its worker died"):
+        await calls.pop(3)
+    assert await asyncio.gather(*calls) == [n for n in range(10, 21) if n != 13]
+    queues = cluster.api("GET", f"queues/{moorline_vhost}")
+    assert not [each["name"] for each in queues if "tally" in each["name"]]
+
+
+def with_ordered_poison(handled):
+    def make(process):
+        service = moorline.Service("s")
+
+        @service.on("bad", ordered=True)
+        async def culprit():
+            await asyncio.sleep(0.5)
+            await process.die()
+
+        @service.on("good")
+        async def bystander(n: int):
+            await asyncio.sleep(2)
+            if process.bus.health():
+                handled.add(n)
+
+        return service
+
+    return make
+
+
+async def only_the_culprit_is_dead_lettered(handled):
+    async with moorline.connect(URL) as bus:
+        await asyncio.gather(bus.publish("bad"), *(bus.publish("good", n) for n in range(6)))
+        await asyncio.sleep(300)
+        assert [each.name for each in await bus.dead_letters("s").list()] == ["bad"]
+    assert handled == set(range(6))
+
+
+@in_virtual_time
+async def test_an_ordered_event_that_kills_its_worker_takes_no_other_along(net, broker):
+    async with process(net, with_ordered_poison(handled := set())):
+        await only_the_culprit_is_dead_lettered(handled)
+
+
+@in_virtual_time
+async def test_nor_does_it_among_several_workers(net, broker):
+    make = with_ordered_poison(handled := set())
+    async with process(net, make), process(net, make), process(net, make):
+        await only_the_culprit_is_dead_lettered(handled)
+
+
+@in_virtual_time
+async def test_a_call_that_kills_workers_is_not_multiplied_by_its_caller(net, broker):
+    def make(process):
+        service = moorline.Service("s")
+        service.method(process.die, idempotent=True)
+        return service
+
+    async with process(net, make) as a, process(net, make) as b, moorline.connect(URL) as bus:
+        with pytest.raises(moorline.OutcomeUnknown, match="each time its worker died"):
+            await bus.client("s", timeout=300).call("die")
+        await asyncio.sleep(300)
+        assert a.deaths + b.deaths == 6
+
+
+@in_virtual_time
+async def test_a_message_that_kills_workers_as_it_is_validated_is_refused_too(net, broker):
+    def make(process):
+        service = moorline.Service("s")
+
+        def validate(_):
+            process.kill()
+
+        def work(n: Annotated[int, pydantic.AfterValidator(validate)]): ...
+
+        service.on("e")(service.method(work, idempotent=True))
+        return service
+
+    async with process(net, make), moorline.connect(URL) as bus:
+        await bus.publish("e", 1)
+        await asyncio.sleep(100)
+        await bus.client("s").cast("work", n=1)
+        await asyncio.sleep(100)
+        letters = await bus.dead_letters("s").list()
+        assert {each.name for each in letters if "its worker died" in each.error} == {"e", "s"}
+
+
+@in_virtual_time
+async def test_callers_hear_within_half_a_minute_that_a_killed_worker_had_their_calls(net, broker):
+    started, now = [], asyncio.get_running_loop().time
+
+    def make(_):
+        service = moorline.Service("s")
+
+        @service.method
+        async def work():
+            started.append(now())
+            await asyncio.sleep(100)
+
+        return service
+
+    async with process(net, make, restart=False) as first, moorline.connect(URL) as bus:
+        calls = [bus.client("s", timeout=120).call("work") for _ in range(64)]
+        outcomes = asyncio.gather(*calls, return_exceptions=True)
+        await eventually(lambda: len(started) == 64)
+        async with process(net, make):
+            first.kill()
+            killed = now()
+            assert {type(each) for each in await outcomes} == {moorline.OutcomeUnknown}
+            assert (now() - killed < 30, len(started)) == (True, 64)
+
+
+async def test_a_handler_that_holds_the_gil_past_the_heartbeat_runs_once(bus, processes, url, raw):
+    worker = hazards.start(processes, "stalling", "--url", f"{url}?heartbeat=1")
+    await worker.says("serving")
+    await bus.publish("compute", 4)
+    await worker.says("consuming connection restored")
+    await eventually(lambda: raw.holds("moorline.events.stalling.compute", ready=0, consumers=1))
+    await bus.publish("compute", 0)
+    await eventually(lambda: 0 in processes.noted("computed"))
+    assert processes.noted("computed") == [4, 0]
