@@ -1,6 +1,6 @@
 """moorline beside its peers, on one real broker.
 
-    uv run --group benchmarks python -m benchmarks [--rounds 3] [--seconds 2] [--out FOLDER]
+    uv run --group benchmarks python -m benchmarks [--rounds 3] [--seconds 2] [--against COMMIT]
 
 Every subject has quorum queues, persistent messages, confirms, acknowledgements and a prefetch of
 128, unless its module says otherwise. Subjects take turns in a new order each round, so that a
@@ -14,8 +14,11 @@ import multiprocessing
 import os
 import queue
 import random
+import shutil
+import subprocess
 import sys
 from pathlib import Path
+from unittest.mock import patch
 
 from benchmarks import play, results
 from moorline.testing import Cluster
@@ -32,6 +35,15 @@ SUBJECTS = {
 }
 LOADS = ["1x200", "64x200", "1000x200", "64x10000", "64x1000000"]
 PATIENCE = 90
+
+
+def check_out(commit, folder):
+    """The folder from which to import moorline as it was then."""
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    archive = subprocess.run(["git", "archive", commit, "src"], capture_output=True, check=True)
+    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
+    return str(folder.resolve() / "src")
 
 
 def measure(cluster, subject, work, load, seconds):
@@ -68,8 +80,14 @@ def main():
     )
     parser.add_argument("--loads", nargs="+", default=LOADS, metavar="CALLERSxBYTES")
     parser.add_argument("--subjects", nargs="+", choices=SUBJECTS, default=list(SUBJECTS))
+    parser.add_argument("--against", metavar="COMMIT", help="Also run moorline as it was then.")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"))
     options, found = parser.parse_args(), {}
+    paths = {}  # a spawned process starts with its parent's
+    if options.against:
+        options.subjects.append(earlier := f"moorline at {options.against}")
+        SUBJECTS[earlier] = SUBJECTS["moorline"]
+        paths[earlier] = [check_out(options.against, options.out / "against"), *sys.path]
     cells = itertools.product(range(options.rounds), options.work, options.loads)
     with Cluster(1) as cluster:
         print("RabbitMQ {}.{}".format(*cluster.version))
@@ -77,7 +95,8 @@ def main():
             subjects = [each for each in options.subjects if (work, each) != ("calls", "kombu")]
             cell = found.setdefault(work, {}).setdefault(load, {each: [] for each in subjects})
             for subject in random.Random(number).sample(subjects, len(subjects)):
-                figures = measure(cluster, subject, work, load, options.seconds)
+                with patch.object(sys, "path", paths.get(subject, sys.path)):
+                    figures = measure(cluster, subject, work, load, options.seconds)
                 cell[subject] += filter(None, [figures])
                 outcome = round(figures["rate"]) if figures else "did not finish"
                 print(number + 1, work, load, subject, outcome, file=sys.stderr)
