@@ -2,12 +2,16 @@
 
 import os
 
-_ready: list[str] = []  # asking the kernel for each would be a system call for each message
+from moorline import _fork
 
-os.register_at_fork(after_in_child=_ready.clear)
+_ready: list[str] = []  # asking the kernel for each costs more, and gives up the interpreter
+
+_fork.in_child(_ready.clear)
 
 
 def new_id() -> str:
+    if os.getpid() != _fork.pid:  # spares each message a call
+        _fork.check()
     while True:
         try:
             return _ready.pop()

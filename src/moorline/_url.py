@@ -27,6 +27,7 @@ class Host:
     port: int | None = None
     username: str | None = None
     password: str | None = field(default=None, repr=False)
+    ip: str | None = None  # one of the name's addresses, once that has been resolved
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,7 +69,7 @@ def parse_url(text: str) -> Url:
     return Url(
         scheme,
         tuple(hosts) or (Host("localhost"),),
-        unquote(path) or "/",
+        _decode(path) or "/",
         _parse_query(query),
     )
 
@@ -85,9 +86,14 @@ def _parse_host(item: str, place: int) -> Host:
     return Host(
         match["ipv6"] or match["name"],
         int(match["port"]) if match["port"] else None,
-        unquote(username) if at else None,
-        unquote(password) if colon else None,
+        _decode(username) if at else None,
+        _decode(password) if colon else None,
     )
+
+
+def _decode(text: str) -> str:
+    """A byte that is not UTF-8 stays what it is in the environment, for the settings to refuse."""
+    return unquote(text, errors="surrogateescape")
 
 
 def _valid(ipv6: str | None, port: str | None) -> bool:
@@ -107,7 +113,7 @@ def _carry_credentials(hosts: list[Host]) -> list[Host]:
 
 
 def _parse_query(query: str) -> dict[str, str]:
-    pairs = parse_qsl(query, keep_blank_values=True)
+    pairs = parse_qsl(query, keep_blank_values=True, errors="surrogateescape")
     options = dict(pairs)
     if len(options) < len(pairs):
         raise ConfigError("the broker URL gives an option more than once")

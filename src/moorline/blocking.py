@@ -5,11 +5,13 @@ go on while the application is busy elsewhere. A forked child starts afresh at i
 """
 
 import atexit
+import logging
 import math
 import os
 import threading
 import weakref
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from dataclasses import replace
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -22,18 +24,18 @@ from typing import (
     overload,
 )
 
-from moorline import _bus, _connect, _worker
+from moorline import _bus, _connect, _fork, _worker
 from moorline._context import Context
 from moorline._dead_letters import DeadLetter
-from moorline._errors import BusClosed
+from moorline._errors import BusClosed, OutcomeUnknownTimeout
 from moorline._events import watch
 from moorline._events.wire import HeaderValue
-from moorline._health import Health
+from moorline._health import Counters, Health
 from moorline._rpc import client
 from moorline._service import Service
 from moorline._settings import Options
 from moorline._threads import hub
-from moorline._threads.portal import Portal
+from moorline._threads.portal import HELD_UP, Portal
 
 if TYPE_CHECKING:
     from moorline import outbox as _outbox
@@ -46,6 +48,10 @@ __all__ = ["Bus", "Client", "DeadLetters", "Relay", "Watch", "Worker", "bus_of",
 P = ParamSpec("P")
 R = TypeVar("R")
 
+log = logging.getLogger("moorline")
+
+_HEALTH_TIMEOUT = 1.0
+
 
 def connect(url: str | None = None, **options: Unpack[Options]) -> "Bus":
     """As ``moorline.connect``. Without ``with``, it connects at first use and closes at exit."""
@@ -54,6 +60,8 @@ def connect(url: str | None = None, **options: Unpack[Options]) -> "Bus":
 
 def bus_of(context: Context) -> "Bus":
     """The bus that a plain handler is served by, for calls and events of its own."""
+    if context.bus._pid != os.getpid():  # the handler has forked
+        return Bus(context.bus._twin())
     loop = context.bus._loop
     shared = hub.is_green() and hub.portal().loop is loop
     return Bus(context.bus, hub.portal() if shared else Portal(loop, borrowed=True))
@@ -63,13 +71,20 @@ class Bus:
     """As ``moorline.Bus``, whose methods say what each of these does."""
 
     def __init__(self, core: _bus.Bus, portal: Portal | None = None) -> None:
-        self._core = core
+        _fork.check()
+        self._own_core = core
         self._portal = portal
         self._borrowed = portal is not None
         self._lock, self._closing = threading.Lock(), threading.RLock()
         self._closed = False
         self._shares = False  # under green threads, every bus has the same portal
         _buses.add(self)
+
+    @property
+    def _core(self) -> _bus.Bus:
+        """This process's. Take it before anything else of the bus, which a fork replaces too."""
+        _fork.check()
+        return self._own_core
 
     def __repr__(self) -> str:
         return repr(self._core)
@@ -134,11 +149,17 @@ class Bus:
         return DeadLetters(self, service)
 
     def health(self) -> Health:
+        core = self._core
         if self._portal is None or self._closed or self._portal.is_current:
-            return self._core.health()
-        return self._run(lambda bus: _now(bus.health))
+            return core.health()
+        try:
+            return self._run(lambda bus: _now(bus.health), _HEALTH_TIMEOUT)
+        except OutcomeUnknownTimeout:
+            counters = replace(core._opened[0].counters) if core._opened else Counters()
+            return Health((HELD_UP,), {}, {}, None, 0, counters)
 
     def close(self) -> None:
+        _fork.check()
         if self._borrowed or self._closed:
             return
         if self._portal is not None:
@@ -153,7 +174,8 @@ class Bus:
                 if self._portal is not None and not self._shares:
                     self._portal.close()
 
-    def _run(self, work: Callable[[_bus.Bus], Awaitable[R]], timeout: float = math.inf) -> R:
+    def _run(self, work: Callable[[_bus.Bus], Awaitable[R]], timeout: float | None = math.inf) -> R:
+        core = self._core
         if self._portal is None or self._closed:
             with self._lock:
                 if self._closed:
@@ -162,13 +184,12 @@ class Bus:
                     self._shares = hub.is_green()
                     self._portal = hub.portal() if self._shares else Portal.start()
                 _running.add(self)
-        core = self._core
         return self._portal.run(lambda: work(core), timeout)
 
     def _start_afresh(self) -> None:
         # Collecting the parent's loop would close it, and so edit the parent's epoll set.
-        _inherited.append((self._core, self._portal))
-        self._core = self._core._twin()
+        _inherited.append((self._own_core, self._portal))
+        self._own_core = self._own_core._twin()
         self._portal, self._borrowed = None, False
         self._lock, self._closing = threading.Lock(), threading.RLock()
 
@@ -262,7 +283,7 @@ class Worker(_Part["_worker.Worker | _outbox.Relay"]):
 
     def __enter__(self) -> Self:
         try:
-            self._bus._run(lambda _: self._part.__aenter__())
+            self._bus._run(lambda _: self._part.__aenter__(), None)  # a lifespan may block
         except KeyboardInterrupt:  # it may have started just then
             self.stop()
             raise
@@ -301,7 +322,8 @@ class Watch(_Part[watch.Watch]):
         return self
 
     def __next__(self) -> watch.Event:
-        if not self._live or (event := self._bus._run(lambda _: anext(self._part, None))) is None:
+        event = self._bus._run(lambda _: anext(self._part, None), None) if self._live else None
+        if event is None:
             raise StopIteration
         return event
 
@@ -344,9 +366,13 @@ def _after_fork() -> None:
 
 
 def _close_all() -> None:
+    _fork.check()
     for bus in list(_running):
-        bus.close()
+        try:
+            bus.close()
+        except Exception as error:
+            log.warning("%r did not close in good order: %s", bus, error)
 
 
-os.register_at_fork(after_in_child=_after_fork)
+_fork.in_child(_after_fork)
 atexit.register(_close_all)

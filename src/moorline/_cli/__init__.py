@@ -1,6 +1,9 @@
 """The ``moorline`` command. It parses, forwards and prints."""
 
+import io
+import re
 import sys
+from typing import Any
 
 import typer
 
@@ -37,7 +40,24 @@ app.add_typer(cluster.app, name="cluster")
 
 def main() -> None:
     try:
-        app(prog_name="moorline")
+        sys.exit(app(prog_name="moorline", standalone_mode=False))
     except MoorlineError as error:
-        complain(error)
+        complain(_redacted(str(error)))
         sys.exit(exit_code(error))
+    except typer.Abort:
+        sys.exit("Aborted!")
+    except typer.TyperException as error:
+        usage: Any = error  # typer does not export the class of its usage errors
+        usage.show(text := io.StringIO())
+        sys.stderr.write(_redacted(text.getvalue()))
+        sys.exit(usage.exit_code)
+
+
+def _redacted(text: str) -> str:
+    """Errors quote the argument that they are about, which may be a URL in the wrong place."""
+    for argument in sys.argv[1:]:
+        for login in re.findall(r"(?<=://).*:.*@", argument, re.DOTALL):
+            escaped = repr(login)[1:-1]
+            for spelling in (login, escaped, escaped.replace("'", r"\'")):
+                text = text.replace(spelling, "***@")
+    return text

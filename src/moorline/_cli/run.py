@@ -63,7 +63,7 @@ def run(
 
 def load_service(target: str) -> Service:
     where, _, name = target.rpartition(":")
-    if not where or not name:
+    if not where or not name or "://" in target:
         raise ConfigError(f"expected MODULE:SERVICE, such as shop.billing:service, not {target!r}")
     folder = Path.cwd()
     if where.endswith(".py") or os.sep in where:

@@ -196,7 +196,7 @@ class Driver(base.BaseDriver):
                 route, write, label, deadline - session.loop.time(), monitor, False
             )
 
-        return self._run(call)
+        return self._run(call, math.inf if timeout is None else timeout)
 
     def _publish(self, route: Route, message: Message, retry: int | None, **options: bool) -> None:
         async def publish(session: Session, _: Caller) -> None:
@@ -246,13 +246,13 @@ class Driver(base.BaseDriver):
 
         hub.portal().run(release)
 
-    def _run(self, work: Callable[[Session, Caller], Awaitable[T]]) -> T:
+    def _run(self, work: Callable[[Session, Caller], Awaitable[T]], timeout: float = math.inf) -> T:
         def on_loop() -> Awaitable[T]:  # where all of the driver's state is changed
             if (bus := self._buses.get(os.getpid())) is None:
                 bus = self._buses[os.getpid()] = Bus(self._settings, self._layout, Dialect())
             return work(*bus._link())
 
-        return hub.portal().run(on_loop)
+        return hub.portal().run(on_loop, timeout)
 
 
 def _next_name(manager: Any) -> str:

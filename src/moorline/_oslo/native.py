@@ -29,27 +29,29 @@ def configure(
     names = [os.path.expanduser(path) for path in paths]
     try:
         return _configure(_load(names), url, options)
-    # Their own texts quote the line or the value, which can hold a password.
     except cfg.ConfigFileParseError as error:
         line = getattr(error.__context__, "lineno", "?")
-        raise ConfigError(f"{error.config_file}, line {line}, is not in INI format") from None
+        problem = f"{error.config_file}, line {line}, is not in INI format"
     except (cfg.ConfigFilesNotFoundError, cfg.ConfigFilesPermissionDeniedError) as error:
-        raise ConfigError(str(error)) from None
+        problem = str(error)
     except cfg.NoSuchOptError:
-        raise ConfigError(
+        problem = (
             f"an option in {', '.join(names)} refers to an unknown one: with $name (write $$ for a "
             "dollar sign), or in the query of transport_url"
-        ) from None
+        )
     except cfg.ConfigFileValueError as error:
         text = re.sub(r" from LocationInfo\(.*?\)(?= is)", "", str(error))
-        raise ConfigError(f"{', '.join(names)}: {text}") from None
+        problem = f"{', '.join(names)}: {text}"
     except UnicodeError:
-        raise ConfigError(f"{', '.join(names)} is not UTF-8 text") from None
+        problem = f"{', '.join(names)} is not UTF-8 text"
     except (ValueError, oslo_messaging.InvalidTransportURL):
-        raise ConfigError(
+        problem = (
             "transport_url, or a value in its query, is malformed. Percent-encode , / ? # % [ ] in "
             "a password"
-        ) from None
+        )
+    # Those errors quote the line or the value, which can hold a password. Out here they do not
+    # become the __context__.
+    raise ConfigError(problem)
 
 
 def _load(names: list[str]) -> cfg.ConfigOpts:

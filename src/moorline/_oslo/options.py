@@ -42,6 +42,12 @@ class RabbitOptions:
 
     def settings(self, overrides: Options, *, green: bool = False) -> Settings:
         hosts = [Host(h.hostname, h.port, h.username, h.password) for h in self._url.hosts]
+        texts = [self._url.virtual_host, *(t for h in hosts for t in (h.username, h.password))]
+        if any("\ufffd" in text for text in texts if text):  # what oslo.messaging makes of %FF
+            raise ConfigError(
+                "the user name, password or virtual host in transport_url is not UTF-8 text. "
+                "Write a percent sign as %25"
+            )
         query = {"ssl": str(self.ssl)}
         url = Url(
             "rabbit", tuple(hosts) or (Host("localhost"),), self._url.virtual_host or "/", query

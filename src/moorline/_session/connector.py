@@ -1,6 +1,6 @@
 """Keeps one connection open: the only reconnect loop.
 
-A round tries each host once. A refusal, such as a wrong password, ends the loop only if no
+A round tries each node once. A refusal, such as a wrong password, fails those who wait only if no
 connection has ever worked: later it is more likely a broker that is being rebuilt.
 """
 
@@ -8,14 +8,17 @@ import asyncio
 import logging
 import math
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import aclosing, asynccontextmanager, suppress
 
 from moorline._errors import ConfigError, NotSentTimeout
 from moorline._health import Counters
 from moorline._session.backoff import Backoff
+from moorline._session.nodes import Nodes
 from moorline._session.supervisor import Supervisor
+from moorline._session.timeouts import loop_timeout
 from moorline._session.vigil import Vigil
-from moorline._settings import Settings
+from moorline._settings import Settings, Unreadable
+from moorline._threads.detached import Detached
 from moorline._transport import dialler
 from moorline._transport.interface import Connection, Fault, Refused, Silence
 from moorline._url import Host
@@ -27,6 +30,9 @@ OPERATION_TIMEOUT = 10.0
 
 #: How long each step of saying goodbye may take.
 CLOSE_TIMEOUT = 1.0
+
+_REFUSED_PAUSE = 5.0  # between tries that nobody waits for, by which health recovers
+_REPLACING = 2.0  # how long a file may be unreadable before that counts as a mistake
 
 
 class Connector:
@@ -50,13 +56,17 @@ class Connector:
         self.on_unblocked: Callable[[], None] = lambda: None
         self._settings = settings
         self._hosts = hosts
-        self._addresses = set(map(settings.address, hosts))
+        self._nodes = Nodes(settings, hosts)
+        self._detached = Detached()
         self._supervisor = supervisor
         self._counters = counters
         self._now = asyncio.get_running_loop().time
         self._task: asyncio.Task[None] | None = None
         self._changed = asyncio.Event()
-        self._failures: dict[str, str] = {}  # by address
+        self._asked = asyncio.Event()
+        self._failures: dict[Host, str] = {}
+        self._held_up = 0.0  # seconds for which the loop stood still while dialling
+        self._first_unreadable = math.inf
         self._has_worked = False
         self._refused = False
         self._outage_logged = False
@@ -69,26 +79,29 @@ class Connector:
     def trouble(self) -> str | None:
         """Why nothing can be sent on it now."""
         if self.connection is None:
-            causes = "; ".join(f"{address}: {why}" for address, why in self._failures.items())
+            failures = (f"{self._nodes.address(n)}: {why}" for n, why in self._failures.items())
+            causes = "; ".join(dict.fromkeys(failures))
             return f"not connected to a broker ({causes or 'still dialling'})"
         if self.connection.blocked is not None:
             return f"the broker at {self.address} blocks publishers: {self.connection.blocked}"
         return None
 
     def start(self) -> None:
-        if self._task is None or self._refused:
-            self._refused = False
+        if self._task is None:
             self._task = self._supervisor.start(f"{self.role} connection", self._keep_open)
+        elif self._refused:
+            self._refused = False
+            self._asked.set()
 
     async def wait_connected(self, patience: float = math.inf) -> Connection:
         """Wait for a connection that the broker reads. Gives up only at the end of a round."""
         self.start()
-        deadline = self._now() + patience
+        deadline = self._now() - self._held_up + patience
         while (open_ := self.connection) is None or open_.closed.done() or open_.blocked:
             await self._changed.wait()
             if self._refused:
                 raise ConfigError(self.trouble)
-            if self.connection is None and self._now() >= deadline:
+            if self.connection is None and self._now() - self._held_up >= deadline:
                 raise NotSentTimeout(f"{self.trouble}. Check the URL, and that the broker is up")
         return open_
 
@@ -117,37 +130,59 @@ class Connector:
 
     async def _keep_open(self) -> None:
         backoff = Backoff()
-        while not self._refused:
+        while True:
             found = await self._dial_round()
             started = self._now()
             if found is not None:
                 await self._hold(*found)
             else:
                 self._announce()
-                if self._refused:
-                    return
+                if self._refused and await self._wait_asked():
+                    continue
                 self._log_outage("no %s connection: %s; still trying", self.role, self.trouble)
             await backoff.wait(self._now() - started)
 
+    async def _wait_asked(self) -> bool:
+        self._asked.clear()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_REFUSED_PAUSE):
+                await self._asked.wait()
+        return self._asked.is_set()
+
     async def _dial_round(self) -> tuple[Host, Connection] | None:
         timeout, refused = self._settings.tuning.connect_timeout, False
-        if self.vigil.is_wary(self._now()) and not self._failures.keys() >= self._addresses:
+        if self.vigil.is_wary(self._now()) and not self._failures.keys() >= set(self._hosts):
             timeout = min(timeout, self.vigil.brief)  # the next may be the one that has hung
-        for host in list(self._hosts):
-            try:
-                async with asyncio.timeout(timeout):
-                    endpoint = await self._settings.endpoint(host, self.role)
-                    return host, await dialler(self._settings.url.scheme)(endpoint)
-            except TimeoutError:
-                self._blame(host, f"no answer within {timeout:g} s")
-            except (Fault, ConfigError) as error:
-                refused = refused or isinstance(error, Refused | ConfigError)
-                self._blame(host, str(error))
-        self._refused = refused and not self._has_worked
+        async with aclosing(self._nodes.round(self._blame)) as nodes:
+            async for node in nodes:
+                try:
+                    return node, await self._dial(node, timeout)
+                except Unreadable as error:
+                    self._first_unreadable = min(self._first_unreadable, self._now())
+                    refused = refused or self._now() > self._first_unreadable + _REPLACING
+                    self._blame(node, str(error))
+                except (Fault, ConfigError) as error:
+                    refused = refused or isinstance(error, Refused | ConfigError)
+                    self._blame(node, str(error))
+                except Exception as error:  # the round must still end, for those who wait
+                    log.exception("dialling %s crashed", self._nodes.address(node))
+                    self._blame(node, f"dialling crashed with {type(error).__name__}")
+        rotating = self._settings.password_file and self._settings.password_file.changed
+        self._refused = refused and not self._has_worked and not rotating
         return None
 
+    async def _dial(self, node: Host, timeout: float) -> Connection:
+        endpoint = None
+        try:
+            async with loop_timeout(timeout, self._note_held_up):
+                endpoint = await self._settings.endpoint(node, self.role, self._detached.call)
+                return await dialler(self._settings.url.scheme)(endpoint)
+        except TimeoutError:
+            what = "answer" if endpoint else "credentials from the callback or the files"
+            raise Fault(f"no {what} within {timeout:g} s") from None
+
     async def _hold(self, host: Host, connection: Connection) -> None:
-        self.connection, self.address = connection, self._settings.address(host)
+        self.connection, self.address = connection, self._nodes.address(host)
         connection.on_unblocked(self._unblocked)
         if self._has_worked:
             self.reconnected_at = self._now()
@@ -155,7 +190,7 @@ class Connector:
         verb = "restored" if self._outage_logged else "opened"
         level = logging.WARNING if self._outage_logged else logging.INFO
         log.log(level, "%s connection %s, to %s", self.role, verb, self.address)
-        self._has_worked, self._outage_logged = True, False
+        self._has_worked, self._refused, self._outage_logged = True, False, False
         self._failures.clear()
         self.vigil.heard(self._now())
         self._announce()
@@ -169,13 +204,16 @@ class Connector:
         finally:
             self.connection = self.address = None
             with suppress(TimeoutError):
-                async with asyncio.timeout(CLOSE_TIMEOUT):
+                async with loop_timeout(CLOSE_TIMEOUT):
                     await connection.close()
 
     def _blame(self, host: Host, why: str) -> None:
-        self._failures[self._settings.address(host)] = why
-        self._hosts.remove(host)
-        self._hosts.append(host)
+        self._failures = {node: old for node, old in self._failures.items() if node in self._hosts}
+        self._failures[host] = why
+        self._nodes.demote(host)
+
+    def _note_held_up(self, seconds: float) -> None:
+        self._held_up += seconds
 
     def _log_outage(self, text: str, *arguments: object) -> None:
         if not self._outage_logged:

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from moorline import _fork
 from moorline._session.backoff import Backoff
 
 log = logging.getLogger("moorline")
@@ -15,6 +16,7 @@ class Supervisor:
     """Restarts a task that crashes. One that returns, or is stopped, stays ended."""
 
     def __init__(self) -> None:
+        _fork.check()  # a session starts here, and goes on to draw random numbers
         self._tasks: dict[asyncio.Task[None], None] = {}
 
     def start(self, name: str, work: Callable[[], Awaitable[None]]) -> asyncio.Task[None]:
@@ -44,7 +46,11 @@ async def _keep(name: str, work: Callable[[], Awaitable[None]]) -> None:
         try:
             await work()
             return
-        except Exception:
+        except (Exception, asyncio.CancelledError) as error:
+            task = asyncio.current_task()
+            # A cancellation that nobody asked of this task came from something that it awaited.
+            if isinstance(error, asyncio.CancelledError) and task and task.cancelling():
+                raise
             log.exception("%s crashed, and is being restarted", name)
         await backoff.wait(now() - started)
 

@@ -12,6 +12,7 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any
 
+from moorline import _fork
 from moorline._threads import logs
 from moorline._threads.portal import Portal
 
@@ -26,7 +27,8 @@ def is_green() -> bool:
 
 def portal() -> Portal:
     """One and not several, because green threads share the OS thread that a loop lays claim to."""
-    if (pid := os.getpid()) not in _portals:
+    _fork.check()
+    if (pid := _fork.pid) not in _portals:
         with _locks.setdefault(pid, threading.Lock()):
             if pid not in _portals:
                 _portals[pid] = _green_portal() if is_green() else Portal.start()
@@ -39,17 +41,19 @@ def _under_eventlet() -> bool:
 
 
 def _green_portal() -> Portal:
-    green: Any = selectors  # which gevent patches in place
+    base: Any
     if _under_eventlet():
         from eventlet import hubs
 
         if isinstance(loop := getattr(hubs.get_hub(), "loop", None), asyncio.AbstractEventLoop):
             logs.Diversion(loop)
             return _SharedLoop(loop, borrowed=True)
-        green = importlib.import_module("eventlet.green.selectors")
+        base = importlib.import_module("eventlet.green.selectors").SelectSelector
+    else:
+        base = selectors.PollSelector  # gevent patches it. Its select() ends at 1024 files.
     owner = os.getpid()
 
-    class Selector(green.SelectSelector):  # type: ignore[misc]
+    class Selector(base):  # type: ignore[misc]
         """A green thread survives ``fork()``, and must not go on with the parent's work."""
 
         def select(self, timeout: float | None = None) -> Any:
@@ -58,6 +62,8 @@ def _green_portal() -> Portal:
                 threading.Event().wait()
             return ready
 
+    if any(each.loop is asyncio._get_running_loop() for each in _portals.values()):
+        asyncio._set_running_loop(None)  # the parent's, after a fork that ran no hooks
     made = _GreenPortal.start(lambda: asyncio.SelectorEventLoop(Selector()))
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         with suppress(ValueError):  # not the main thread, which alone gets signals

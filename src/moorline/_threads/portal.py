@@ -17,6 +17,12 @@ log = logging.getLogger("moorline")
 T = TypeVar("T")
 
 _LATE = 1.0  # how long past a deadline the loop is given to report it
+_STUCK = 30.0  # how long work with no deadline waits for a loop that does not turn
+
+HELD_UP = (
+    "the bus's event loop is stopped or held up: "
+    "look for an async handler or a lifespan that blocks"
+)
 
 
 class Portal:
@@ -27,7 +33,7 @@ class Portal:
         self._errands: dict[asyncio.Task[None], _Errand] = {}
         self._mailbox = Mailbox(loop)
         self._first_close = threading.Lock()
-        self._closed = self._stopped = False
+        self._closed = self._stopped = self._stuck = False
         self._thread: threading.Thread | None = None
         if not borrowed:
             self._logs = logs.Diversion(loop)
@@ -50,10 +56,11 @@ class Portal:
                 "a blocking call from an async handler would deadlock: await context.bus instead"
             )
 
-    def run(self, work: Callable[[], Awaitable[T]], timeout: float = math.inf) -> T:
+    def run(self, work: Callable[[], Awaitable[T]], timeout: float | None = math.inf) -> T:
         """Wait for ``work()`` on the loop. An interruption, such as Ctrl-C, cancels it.
 
-        ``timeout`` is the work's own, which it cannot keep while the loop is held up.
+        ``timeout`` is the work's own, which it cannot keep while the loop is held up. Work that has
+        no limit is given up once the loop is stuck, unless ``timeout`` is None.
         """
         self.check_thread()
         errand = _Errand(work)
@@ -61,7 +68,7 @@ class Portal:
             if not self._ended:
                 self._mailbox.post(self._begin, errand)
             if not self._ended:
-                errand.wait(timeout)
+                self._wait(errand, timeout)
             elif self._thread is not None:
                 self._thread.join()  # by then it has run, or never will
         except BaseException:
@@ -83,8 +90,24 @@ class Portal:
         if self._thread is not None and self._first_close.acquire(blocking=False):
             self._closed = True
             self._mailbox.post(self._stop)
-            self._thread.join()
+            self._thread.join(_LATE if self._stuck else _STUCK)
             self._logs.close()
+
+    def _wait(self, errand: "_Errand", timeout: float | None) -> None:
+        if timeout is not None and timeout <= threading.TIMEOUT_MAX:
+            # In two steps, so that the loop still has its turn after a pause of the whole process.
+            if any(errand.finished.acquire(timeout=each) for each in (max(0, timeout), _LATE)):
+                return
+        else:
+            stalls: list[float] = []  # since the loop last turned
+            while timeout is None or sum(stalls) < _STUCK:
+                if errand.finished.acquire(timeout=_LATE) or self.loop.is_closed():
+                    return
+                stalls.append(_LATE)
+                if len(stalls) == 1:
+                    self._mailbox.post(stalls.clear)
+            self._stuck = True
+        raise OutcomeUnknownTimeout(HELD_UP)
 
     @property
     def _ended(self) -> bool:
@@ -147,16 +170,6 @@ class _Errand:
             self.returned = True
         except (Exception, SystemExit) as error:
             self.error = error
-
-    def wait(self, timeout: float) -> None:
-        if timeout > threading.TIMEOUT_MAX:
-            self.finished.acquire()
-        # In two steps, so that the loop still has its turn after a pause of the whole process.
-        elif not any(self.finished.acquire(timeout=each) for each in (timeout, _LATE)):
-            raise OutcomeUnknownTimeout(
-                "the deadline has passed, and the bus's event loop is stopped or held up: "
-                "look for an async handler or a lifespan that blocks"
-            )
 
     def cancel(self) -> None:
         if self.task is not None:

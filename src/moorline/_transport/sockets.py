@@ -6,8 +6,10 @@ import socket
 import ssl
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 
-from moorline._settings import Endpoint
+from moorline import _fork
+from moorline._settings import Endpoint, Login
 from moorline._transport.interface import Fault, Refused, Silence
 
 # RabbitMQ looks twice per timeout for a quiet connection, so a healthy one can be silent for one
@@ -16,12 +18,17 @@ from moorline._transport.interface import Fault, Refused, Silence
 _CHECKS_PER_TIMEOUT = 4
 _SILENT_CHECKS = 6
 
+_SURE_LOGIN = 3500  # bytes that fit, with the rest, in the 4096 of a handshake's frame
+
 
 async def connect(protocol: asyncio.Protocol, endpoint: Endpoint) -> None:
     try:
-        # With TLS, asyncio verifies the name that it dials and sends that name as SNI.
         await asyncio.get_running_loop().create_connection(
-            lambda: protocol, endpoint.host, endpoint.port, ssl=endpoint.tls
+            lambda: protocol,
+            endpoint.ip or endpoint.host,
+            endpoint.port,
+            ssl=endpoint.tls,
+            server_hostname=endpoint.host if endpoint.tls else None,  # verified, and sent as SNI
         )
     except (OSError, UnicodeError) as error:
         raise translate_opening(error) from None
@@ -56,6 +63,16 @@ def login_refused(endpoint: Endpoint) -> Refused:
     return Refused(f"login was refused for {who}", "Check the credentials")
 
 
+def login_too_long(login: Login | None) -> Refused | None:
+    """For a broker that hung up on reading the login, as RabbitMQ does at too large a frame."""
+    if (size := len("".join(login or ()).encode())) <= _SURE_LOGIN:
+        return None
+    return Refused(
+        f"it hung up on a login of {size} bytes",
+        "Check the credentials. For a token of that size, raise RabbitMQ's initial_frame_max",
+    )
+
+
 class Watchdog:
     """Calls ``abort`` unless ``silent_checks`` is reset, as it is to be by any bytes that come."""
 
@@ -77,8 +94,27 @@ class Watchdog:
             self._timer.cancel()
 
 
-#: The sockets that a forked child must let go of.
-owned: weakref.WeakKeyDictionary[asyncio.Protocol, socket.socket] = weakref.WeakKeyDictionary()
+# The descriptors that a forked child must let go of, and what each of them is open on.
+_owned: weakref.WeakKeyDictionary[asyncio.Protocol, tuple[int, os.stat_result]]
+_owned = weakref.WeakKeyDictionary()
+
+
+def own(protocol: asyncio.Protocol, transport: asyncio.BaseTransport) -> None:
+    if (opened := transport.get_extra_info("socket")) and (descriptor := opened.fileno()) >= 0:
+        _owned[protocol] = descriptor, os.fstat(descriptor)
+
+
+def release(protocol: asyncio.Protocol) -> None:
+    _owned.pop(protocol, None)
+
+
+def abort(protocol: asyncio.Protocol, transport: asyncio.Transport) -> None:
+    """End the connection, which closing does not while a forked child has the descriptor too."""
+    _fork.check()
+    if _owned.pop(protocol, None) and (opened := transport.get_extra_info("socket")):
+        with suppress(OSError), opened.dup() as copy:  # uvloop lends only a part of a socket
+            copy.shutdown(socket.SHUT_RDWR)
+    transport.abort()
 
 
 def _disown() -> None:
@@ -87,11 +123,13 @@ def _disown() -> None:
     The child can then neither write to its parent's connections nor keep them open, and whatever
     its clean-up does to those descriptors, the parent's entries in a shared epoll set stay.
     """
-    if owned:
+    if _owned:
         with socket.socket() as nowhere:
-            for inherited in list(owned.values()):
-                if inherited.fileno() >= 0:
-                    os.dup2(nowhere.fileno(), inherited.fileno(), inheritable=False)
+            for descriptor, opened in list(_owned.values()):
+                with suppress(OSError):  # the child may have closed it, and used its number again
+                    if os.path.samestat(opened, os.fstat(descriptor)):
+                        os.dup2(nowhere.fileno(), descriptor, inheritable=False)
+        _owned.clear()
 
 
-os.register_at_fork(after_in_child=_disown)
+_fork.in_child(_disown)

@@ -15,6 +15,7 @@ import pika
 from pika import exceptions, frame, spec
 from pika.adapters.asyncio_connection import AsyncioConnection
 from pika.channel import Channel
+from pika.credentials import PlainCredentials
 
 from moorline._transport import sockets
 from moorline._transport.amqp091 import frames
@@ -83,7 +84,7 @@ class Stream(AsyncioConnection, asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._socket = cast(asyncio.Transport, transport)
-        sockets.owned[self] = transport.get_extra_info("socket")
+        sockets.own(self, transport)
         self._on_stream_connected()
 
     def data_received(self, data: bytes) -> None:
@@ -95,10 +96,13 @@ class Stream(AsyncioConnection, asyncio.Protocol):
             self.abort(error)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        del sockets.owned[self]
+        sockets.release(self)
         self._socket = None
         self._watchdog.stop()
-        reason = self._error or exc or Fault("the other side closed the connection")
+        login, refusal = self.params.credentials, None
+        if self.connection_state == self.CONNECTION_START and isinstance(login, PlainCredentials):
+            refusal = sockets.login_too_long((login.username or "", login.password or ""))
+        reason = self._error or refusal or exc or Fault("the other side closed the connection")
         # pika guesses at, and logs, the cause of its own error types; ours are left alone.
         self._on_stream_terminated(Ended(reason))
         self.ended.set_result(reason)
@@ -155,7 +159,7 @@ class Stream(AsyncioConnection, asyncio.Protocol):
 
     def _adapter_disconnect_stream(self) -> None:
         if self._socket is not None:
-            self._socket.abort()
+            sockets.abort(self, self._socket)
 
 
 class Ended(exceptions.AMQPError):

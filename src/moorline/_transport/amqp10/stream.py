@@ -103,11 +103,11 @@ class Stream(asyncio.Protocol):
     def abort(self, reason: BaseException) -> None:
         self.reason = self.reason or reason
         if self._socket is not None:
-            self._socket.abort()
+            sockets.abort(self, self._socket)
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._socket = cast(asyncio.Transport, transport)
-        sockets.owned[self] = transport.get_extra_info("socket")
+        sockets.own(self, transport)
         self.touch()
 
     def data_received(self, data: bytes) -> None:
@@ -123,12 +123,15 @@ class Stream(asyncio.Protocol):
             self.abort(error)
 
     def connection_lost(self, exc: Exception | None) -> None:
-        del sockets.owned[self]
+        sockets.release(self)
         self._socket = None
         self._watchdog.stop()
         if self._ticker is not None:
             self._ticker.cancel()
-        let_in = self._engine.sasl().outcome == proton.SASL.OK
+        sasl = self._engine.sasl()
+        if sasl.mech is not None and sasl.outcome is None:
+            self.reason = self.reason or sockets.login_too_long(self._endpoint.login)
+        let_in = sasl.outcome == proton.SASL.OK
         if let_in and not self.opened.done() and self._endpoint.vhost != "/":
             # That is all that RabbitMQ says about a virtual host that it does not have.
             self.reason = self.reason or Refused("it hung up after the login", rabbitmq.VHOST_CURE)
