@@ -55,7 +55,7 @@ class _Document:
         reply = {
             "_msg_id": _TEXT,
             "result": {
-                "anyOf": [self.schemas.of(signature.annotation("return")), {"type": "null"}]
+                "anyOf": [self.schemas.written(signature.annotation("return")), {"type": "null"}]
             },
             "failure": {"type": ["string", "null"]},
             "ending": {"type": "boolean"},
@@ -72,7 +72,7 @@ class _Document:
     def add_subscription(self, handler: EventHandler) -> None:
         signature = handler.signature
         parameter = next(iter(signature.converters), None)
-        payload = self.schemas.of(signature.annotation(parameter) if parameter else Any)
+        payload = self.schemas.taken(signature.annotation(parameter) if parameter else Any)
         exchange = {"name": topology.EXCHANGE.name, "type": "topic", "durable": True}
         binding = {"amqp": {"is": "routingKey", "exchange": exchange}}
         for pattern in handler.patterns:
@@ -96,7 +96,7 @@ class _Document:
         return {
             "type": "object",
             "properties": {
-                n: self.schemas.of(signature.annotation(n)) for n in signature.converters
+                n: self.schemas.taken(signature.annotation(n)) for n in signature.converters
             },
             "required": sorted(signature.required),
             "additionalProperties": signature.other_converter is not None,

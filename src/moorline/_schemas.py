@@ -6,7 +6,8 @@ from typing import Any
 
 import msgspec
 
-from moorline import _json
+from moorline._json import aliases, models
+from moorline._json.shapes import shape_of
 
 Schema = dict[str, Any]
 
@@ -22,17 +23,31 @@ class Schemas:
         self.named: dict[str, Schema] = {}
         self._prefix = prefix
 
-    def of(self, annotation: Any) -> Schema:
+    def taken(self, annotation: Any) -> Schema:
+        """What a worker accepts: what Pydantic reads, and what moorline itself sends."""
+        shapes = shape_of(annotation).reachable()
+        if any(aliases.moved_fields(each) or aliases.unwanted_keys(each) for each in shapes):
+            return {"anyOf": [self._of(annotation, "validation"), self.written(annotation)]}
+        return self._of(annotation, "validation")
+
+    def written(self, annotation: Any) -> Schema:
+        return self._of(annotation, "serialization")
+
+    def _of(self, annotation: Any, mode: str) -> Schema:
         named: dict[str, Schema] = {}
+
+        # Outside a model, Pydantic's dataclasses are written like any other, without aliases.
+        classes = (each.cls for each in shape_of(annotation).reachable())
+        by_alias = mode == "validation" or any(map(models.is_model, classes))
 
         def of_model(model: Any) -> Schema:
             if model is object:
                 return {}
-            schema: Schema = sys.modules["pydantic"].TypeAdapter(model).json_schema()
+            schema: Schema = models.adapter(model).json_schema(mode=mode, by_alias=by_alias)
             named.update(schema.pop("$defs", {}))
             return schema
 
-        if _json.needs_pydantic(annotation):
+        if models.needs_pydantic(annotation):
             schema = of_model(annotation)
         else:
             schema = msgspec.json.schema(annotation, schema_hook=of_model)

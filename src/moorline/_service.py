@@ -1,9 +1,9 @@
 """A service: named methods and event handlers. It does nothing until a bus serves it."""
 
-import inspect
 from collections.abc import Callable, Hashable
-from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from contextlib import AbstractAsyncContextManager, suppress
+from dataclasses import dataclass, replace
+from types import MethodType
 from typing import Any, TypeVar, overload
 
 from moorline import _versions
@@ -17,7 +17,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 MAX_CONCURRENCY = 10_000
 _MAX_PREFETCH = 65_535
-_REGISTRATION = "__moorline_method__"
+_REGISTRATIONS = "__moorline_methods__"
 
 
 @dataclass(frozen=True, slots=True)
@@ -149,8 +149,7 @@ class Service:
                     "major version"
                 )
             same_name.append(method)
-            if inspect.isfunction(function):
-                setattr(function, _REGISTRATION, method)
+            _remember(function, self.name, method)
             return function
 
         return register if function is None else register(function)
@@ -204,13 +203,58 @@ class Service:
         return register
 
 
-def describe(function: Callable[..., Any]) -> Method:
-    """The method that a function stands for. An undecorated stub will do."""
-    method = getattr(function, _REGISTRATION, None)
-    if method is None:
-        method = Method(_name_of(function), Signature(function))
-        if inspect.isfunction(function):
-            setattr(function, _REGISTRATION, method)
+@dataclass(frozen=True, slots=True)
+class _Registration:
+    service: str | None  # a stub has none
+    instance: int  # the id of what a bound method is bound to
+    method: Method
+
+
+def describe(
+    function: Callable[..., Any],
+    service: str | None = None,
+    version: str | None = None,
+    namespace: str | None = None,
+) -> Method:
+    """The method that a function stands for, to such a client. An undecorated stub will do."""
+    found: tuple[_Registration, ...] = getattr(function, _REGISTRATIONS, ())
+    if len(found) == 1:
+        return found[0].method
+    if not found:
+        return _remember(function, None, Method(_name_of(function), Signature(function)))
+    instance = id(getattr(function, "__self__", None))
+
+    def fit(each: _Registration) -> tuple[bool, ...]:
+        return (
+            each.service == service,
+            namespace in (None, each.method.namespace),
+            version is None or _versions.serves(each.method.version or _versions.DEFAULT, version),
+            each.instance == instance,
+        )
+
+    return max(reversed(found), key=fit).method
+
+
+def stub(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Have ``function`` stand for the method of that name, which need not be an identifier."""
+    _remember(function, None, Method(name, Signature(function)))
+    return function
+
+
+def _remember(function: Callable[..., Any], service: str | None, method: Method) -> Method:
+    """Keep a method with its function, where a call by function finds it."""
+    holder, instance = function, id(getattr(function, "__self__", None))
+    if isinstance(function, MethodType):  # each is a new object, and its instance must not be kept
+        holder = function.__func__
+        method = replace(method, signature=Signature(MethodType(holder, object())))
+    same = service, method.name, _slot(method)
+    kept = (
+        each
+        for each in getattr(holder, _REGISTRATIONS, ())
+        if each.service is not None and (each.service, each.method.name, _slot(each.method)) != same
+    )
+    with suppress(AttributeError, TypeError):  # it takes no attributes
+        setattr(holder, _REGISTRATIONS, (*kept, _Registration(service, instance, method)))
     return method
 
 

@@ -88,7 +88,43 @@ class Signature:
 
     @cached_property
     def required(self) -> frozenset[str]:
-        return frozenset(n for n in self.converters if self._parameters[n].default is _KINDS.empty)
+        return frozenset(
+            name
+            for name in self.converters
+            if name not in self.defaults
+            and (name in self._fields or self._parameters[name].default is _KINDS.empty)
+        )
+
+    @cached_property
+    def _fields(self) -> dict[str, _json.Declared]:
+        found = {
+            name: _json.declared(self._hints.get(name, Any), p.default, p.default is not p.empty)
+            for name, p in self._parameters.items()
+        }
+        return {name: field for name, field in found.items() if field is not None}
+
+    @cached_property
+    def defaults(self) -> dict[str, Callable[[dict[str, Any]], Any]]:
+        """Those that a ``Field`` gives, which Python would not supply."""
+        return {name: each.default for name, each in self._fields.items() if each.default}
+
+    @cached_property
+    def projectors(self) -> dict[str | None, _json.Projector]:
+        """For the parameters that hold records. That of ``**kwargs`` is under None."""
+        _ = self.converters, self.other_converter  # which refuse a type that JSON cannot carry
+        found = {
+            None if each.kind is _KINDS.VAR_KEYWORD else name: _json.projector(
+                self.annotation(name)
+            )
+            for name, each in self._parameters.items()
+            if name not in self._supplied
+        }
+        return {name: project for name, project in found.items() if project is not None}
+
+    @cached_property
+    def result_projector(self) -> _json.Projector | None:
+        _ = self.result_converter  # which refuses a type that JSON cannot carry
+        return _json.projector(self.annotation("return"))
 
     @cached_property
     def other_converter(self) -> _json.Converter | None:
@@ -101,27 +137,58 @@ class Signature:
         return self._checked("return", "the result")
 
     def annotation(self, name: str) -> Any:
-        return self._hints.get(name, Any)
+        field = self._fields.get(name)
+        return self._hints.get(name, Any) if field is None else field.annotation
 
     def check(self) -> None:
         """Raise ``ConfigError`` now, where the first message would have."""
         _ = self.converters, self.other_converter, self.runs_on_loop
 
-    def bind(self, values: Mapping[str, Any]) -> dict[str, Any]:
+    def bind(self, values: Mapping[str, Any], reread: _json.Reread | None = None) -> dict[str, Any]:
         """JSON values as keyword arguments. Raises ``Malformed``."""
-        arguments = {}
+        arguments: dict[str, Any] = {}
+        verbatim: dict[str, Any] = {}
+
+        def again() -> Any:  # parses once, however many arguments ask
+            if not verbatim:
+                verbatim.update(
+                    reread() if reread else _json.decode(_json.dumps(values), verbatim=True)
+                )
+            return verbatim[name]
+
         for name, value in values.items():
             convert = self.converters.get(name, self.other_converter)
             if convert is None or name in self._supplied:
                 takes = ", ".join(self.converters) or "none"
                 raise _json.Malformed(f"unexpected argument {name!r}; it takes {takes}")
             try:
-                arguments[name] = convert(value)
+                arguments[name] = convert(value, again)
             except _json.Malformed as error:
                 raise _json.Malformed(f"argument {name!r}: {error}") from None
         if not values.keys() >= self.required:
             raise _json.Malformed(f"missing argument {min(self.required - values.keys())!r}")
+        if self.defaults:
+            self.add_defaults(arguments)
         return arguments
+
+    def add_defaults(self, arguments: dict[str, Any]) -> None:
+        """Raises ``Malformed``."""
+        for name, make in self.defaults.items():
+            if name not in arguments:
+                try:
+                    arguments[name] = make(arguments)
+                except Exception as error:
+                    raise _json.Malformed(
+                        f"the default of {name!r}: {_json.reason(error)}"
+                    ) from None
+
+    def project(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """The arguments with only their annotated types' fields. Raises ``NotSent``."""
+        projected = {}
+        for name, value in arguments.items():
+            project = self.projectors.get(name if name in self.converters else None)
+            projected[name] = value if project is None else project(value)
+        return projected
 
     def by_name(self, values: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
         """Give names to arguments that a caller passed by position. Raises ``Malformed``."""

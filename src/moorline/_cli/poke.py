@@ -1,6 +1,5 @@
 """``moorline call``, ``publish`` and ``tail``."""
 
-import codecs
 import logging
 import os
 import sys
@@ -13,6 +12,7 @@ from moorline import _json, blocking
 from moorline._cli.common import AsJson, OsloConfig, OsloExchange, Timeout, Url, oslo, start_logging
 from moorline._cli.output import json_text, print_json, printable
 from moorline._errors import ConfigError
+from moorline._service import stub
 
 Pairs = list[str] | None
 
@@ -54,11 +54,15 @@ def call(
         namespace=namespace,
         context=_values(context),
     )
+
+    def verbatim(**arguments: Any) -> _json.Verbatim:
+        raise NotImplementedError
+
     with bus:
         if cast or broadcast:
             (client.cast if cast else client.broadcast)(method, **values)
         else:
-            print_json(client.call(method, **values), compact=as_json)
+            print_json(client.call(stub(method, verbatim), **values), compact=as_json)
 
 
 def publish(
@@ -82,7 +86,7 @@ def publish(
     """Publish an event, and print its id once the broker has confirmed it."""
     data = sys.stdin.buffer.read() if payload == "-" else os.fsencode(payload)
     try:
-        value = _json.decode(data.removeprefix(codecs.BOM_UTF8))
+        value = _json.decode(data, verbatim=True)
     except _json.Malformed as error:
         raise ConfigError(
             f"bad payload: {error}. Quote it for the shell, as in '{{\"n\": 1}}'"
@@ -115,10 +119,9 @@ def tail(
 ) -> None:
     """Print events as they are published, taking none from their subscribers."""
     start_logging(logging.WARNING)
-    with (
-        blocking.connect(url, **oslo(oslo_config, oslo_exchange, events=True)) as bus,
-        bus.watch(*patterns or ()) as events,
-    ):
+    bus = blocking.connect(url, **oslo(oslo_config, oslo_exchange, events=True))
+    bus._core._dialect.verbatim = True
+    with bus, bus.watch(*patterns or ()) as events:
         print("watching; press Ctrl-C to stop", file=sys.stderr, flush=True)
         for event in islice(events, count):
             if as_json:
@@ -146,7 +149,7 @@ def _values(items: Pairs) -> dict[str, Any]:
 
 def _value(name: str, text: str) -> Any:
     try:
-        return _json.decode(os.fsencode(text))
+        return _json.decode(os.fsencode(text), verbatim=True)
     except _json.Malformed as error:
         if text.startswith(("{", "[", '"')):  # more likely broken JSON than a string
             raise ConfigError(f"bad value for {name!r}: {error}") from None

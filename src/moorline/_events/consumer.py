@@ -131,7 +131,7 @@ class Consumer:
 
     def _bind(self, job: EventJob) -> bool:
         try:
-            job.event.payload = self._convert(job.event.payload)
+            job.event.payload = self._convert(job.event.payload, job.event.reread)
             key = self._key(job.delivery, job.event.payload)
         except _json.Malformed as error:  # it may fit in another version of the service
             self._handoff.decline(job, partial(self._malformed, job, error))
@@ -220,6 +220,8 @@ class Consumer:
             self._settler.ack(job.delivery)
             return
         arguments = {} if self._parameter is None else {self._parameter: job.event.payload}
+        if signature.defaults:
+            signature.add_defaults(arguments)
         if signature.context_parameter is not None:
             arguments[signature.context_parameter] = Context(
                 id=id,

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from moorline import _headers, _json
@@ -20,6 +21,7 @@ class Contents:
     payload: Any
     metadata: dict[str, Any] = field(default_factory=dict)  # shown among its headers
     request_context: dict[str, Any] = field(default_factory=dict)
+    reread: _json.Reread | None = None  # the payload
 
     def headers(self, message: Message) -> dict[str, Any]:
         return _headers.users(message.headers) | self.metadata
@@ -28,6 +30,9 @@ class Contents:
 class Dialect:
     #: Whether the broker does the matching. Otherwise a queue gets every event.
     routes_by_name = True
+
+    #: Whether payloads keep their numbers' digits, for a bus that only prints them.
+    verbatim = False
 
     def address(self, event: Message, priority: str | None) -> list[tuple[Route, Message]]:
         if priority is not None:
@@ -41,7 +46,12 @@ class Dialect:
     def read(self, delivery: Delivery, max_size: int) -> Contents:
         """Raises ``Malformed``."""
         check_readable(delivery, max_size)
-        return self._read(delivery.message)
+        contents = self._read(delivery.message, max_size)
+        if self.verbatim and contents.reread is not None:
+            contents.payload = contents.reread()
+        return contents
 
-    def _read(self, message: Message) -> Contents:
-        return Contents(routing_key_of(message), message.message_id, _json.decode(json_of(message)))
+    def _read(self, message: Message, max_size: int) -> Contents:
+        data = json_of(message, max_size)
+        name, reread = routing_key_of(message), partial(_json.decode, data, _json.MAX_DEPTH, True)
+        return Contents(name, message.message_id, _json.decode(data), {}, {}, reread)

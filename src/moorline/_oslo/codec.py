@@ -1,10 +1,12 @@
 """Bodies as oslo.messaging and kombu write them: maybe compressed, and not quite JSON."""
 
 import bz2
+import codecs
 import json
 import lzma
 import zlib
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from kombu.utils import json as kombu_json
@@ -13,8 +15,10 @@ from moorline import _headers, _json
 from moorline._errors import ConfigError
 from moorline._json import Malformed
 from moorline._transport.interface import Message
+from moorline._work.compression import expand, expanded
 
 _HEADER = "compression"
+_LZMA_MEMORY = 66 * 1024 * 1024  # what xz -9 needs. Otherwise the stream says how much to take.
 
 # By kombu's name for each. What it calls gzip is a zlib stream.
 _TYPES = {
@@ -25,8 +29,9 @@ _TYPES = {
 _CODECS: dict[str, tuple[Callable[[bytes], bytes], Callable[[], Any]]] = {
     "application/x-gzip": (zlib.compress, zlib.decompressobj),
     "application/x-bz2": (bz2.compress, bz2.BZ2Decompressor),
-    "application/x-lzma": (lzma.compress, lzma.LZMADecompressor),
+    "application/x-lzma": (lzma.compress, partial(lzma.LZMADecompressor, memlimit=_LZMA_MEMORY)),
 }
+_loads_verbatim = partial(json.loads, parse_float=_json.Verbatim)
 
 
 def check_compression(name: str | None) -> None:
@@ -43,32 +48,27 @@ def compress(message: Message, name: str | None) -> Message:
 
 def plain_body(message: Message, max_size: int) -> bytes:
     if (kind := _headers.text(message.headers, _HEADER)) is None:
-        return message.body
+        return expanded(message, max_size).body
     if kind not in _CODECS:
         raise Malformed(f"it is compressed as {kind!r}, which is not supported")
-    try:
-        body: bytes = _CODECS[kind][1]().decompress(message.body, max_size + 1)
-    except (OSError, zlib.error, lzma.LZMAError) as error:
-        raise Malformed(f"it cannot be decompressed: {error}") from None
-    if len(body) > max_size:
-        raise Malformed(f"it decompresses to more than max_message_size, {max_size} bytes")
-    return body
+    return expand(_CODECS[kind][1], message.body, max_size)
 
 
-def decode(data: bytes, max_depth: int) -> Any:
+def decode(data: bytes, max_depth: int, verbatim: bool = False) -> Any:
     """As ``_json.decode``, but with NaN, which they write."""
-    return _decode(json.loads, data, max_depth)
+    return _decode(_loads_verbatim if verbatim else json.loads, data, max_depth)
 
 
-def decode_marked(data: bytes, max_depth: int) -> Any:
+def decode_marked(data: bytes, max_depth: int, verbatim: bool = False) -> Any:
     """The same, with the dates and the like that kombu marks in a message without an envelope."""
-    return _decode(kombu_json.loads, data, max_depth)
+    loads = partial(kombu_json.loads, _loads=_loads_verbatim) if verbatim else kombu_json.loads
+    return _decode(loads, data, max_depth)
 
 
 def _decode(loads: Callable[[bytes], Any], data: bytes, max_depth: int) -> Any:
     if _json.nests_deeper(data, max_depth):
         raise Malformed(f"arrays and objects nest more than {max_depth} levels deep")
     try:
-        return loads(data)
+        return loads(data.removeprefix(codecs.BOM_UTF8))
     except Exception as error:  # kombu's markers fail in many ways
         raise Malformed(f"not valid UTF-8 JSON: {error}") from None

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 from moorline import _json
 from moorline._ids import new_id
@@ -74,7 +73,7 @@ class FleetLayout(Layout):
             super().message(exchange, key, body, id), self.fleet.kombu_compression
         )
 
-    def unwrap(self, message: Message) -> dict[str, Any]:
+    def unwrap(self, message: Message) -> wire.Fields:
         body = codec.plain_body(message, self._tuning.max_message_size)
         enveloped = b'"oslo.message"' in body[:64]
         return wire.unwrap(

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
+from functools import partial
 
 import msgspec
 
@@ -63,14 +64,15 @@ class Notifications(Dialect):
         bindings = tuple(Binding(exchange, queue, key) for key in keys)
         return replace(self._layout.fleet.control(exchange), bindings=bindings)
 
-    def _read(self, message: Message) -> Contents:
+    def _read(self, message: Message, max_size: int) -> Contents:
         fields = self._layout.unwrap(message)
         name, id = fields.get("event_type"), fields.get("message_id")
         if not isinstance(name, str) or len(name) > 1000:
             raise _json.Malformed("it is not a notification: it has no event_type")
         metadata = {key: fields.get(key) for key in _METADATA}
         id = id if isinstance(id, str) else None
-        return Contents(name, id, fields.get("payload"), metadata, wire.context_of(fields))
+        context, reread = wire.context_of(fields), partial(wire.reread, fields, "payload")
+        return Contents(name, id, fields.get("payload"), metadata, context, reread)
 
     def _check_here(self) -> None:
         if self._elsewhere:

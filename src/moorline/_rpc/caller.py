@@ -22,6 +22,7 @@ from moorline._session.outgoing import Outgoing, Route
 from moorline._session.session import Session
 from moorline._session.subscription import Subscription
 from moorline._transport.interface import Delivery, Fault, Message
+from moorline._work.compression import expanded
 
 log = logging.getLogger("moorline")
 
@@ -31,7 +32,7 @@ _PREFETCH = 1024
 class _Call:
     __slots__ = (
         *("accepted", "answer", "chase", "label", "lane", "monitor", "note", "outgoing"),
-        *("result", "write"),
+        *("reread", "result", "write"),
     )
 
     lane: Lane
@@ -45,6 +46,7 @@ class _Call:
         self.accepted = 0  # its place among the calls that the broker has confirmed
         self.chase: Chase | None = None
         self.note: str | None = None
+        self.reread: _json.Reread | None = None
         self.result: Any = None
 
     def fail(self, error: MoorlineError) -> None:
@@ -70,6 +72,7 @@ class Caller:
         timeout: float,
         monitor: float | None,
         resend: bool,
+        convert: _json.Converter = _json.unchecked,
     ) -> Any:
         """``write`` makes the request, given the fields that make it a call."""
         loop, id = self._session.loop, new_id()
@@ -92,10 +95,10 @@ class Caller:
         try:
             if _hooks.tracer is None:
                 call.lane.submit(call.outgoing)
-                return await call.answer
+                return convert(await call.answer, call.reread)
             with _hooks.tracer.sending(message, "call", label):
                 call.lane.submit(call.outgoing)
-                return await call.answer
+                return convert(await call.answer, call.reread)
         finally:
             del self._calls[id]
             self._deadlines.remove(call)
@@ -188,7 +191,8 @@ class Caller:
     def _receive(self, delivery: Delivery) -> None:
         delivery.receiver.ack(delivery.tag)
         try:
-            reply = wire.parse_reply(self.layout.unwrap(delivery.message))
+            message = expanded(delivery.message, self._session.tuning.max_message_size)
+            reply = wire.parse_reply(self.layout.unwrap(message))
         except _json.Malformed as error:
             log.warning("discarding a malformed reply: %s", error)
             return
@@ -200,6 +204,8 @@ class Caller:
         queue = call.outgoing.message.routing_key
         if queue in self._answered and not call.outgoing.maybe_sent:
             self._answered[queue] = max(self._answered[queue], call.accepted)
+        if reply.result is not None:
+            call.reread = partial(wire.reread, reply.fields, "result")
         if reply.failure is not None:
             call.fail(reply.failure)
         elif reply.ending:

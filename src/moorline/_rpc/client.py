@@ -58,6 +58,7 @@ class Client:
         self._monitor = None if monitor is None else seconds("monitor", monitor)
         if not isinstance(context, Mapping | None) or not isinstance(namespace, str | None):
             raise ConfigError("context takes a mapping, and namespace a string")
+        self._version, self._namespace = version, namespace
         self._fields: dict[str, Any] = wire.context_fields(context or {})
         if version is not None:
             self._fields["version"] = _versions.check(version)
@@ -95,15 +96,17 @@ class Client:
         Cancelling stops the waiting, not the method.
         """
         session, caller = self._link()
-        name, known, arguments = _resolve(method, args, kwargs)
+        name, known, arguments = self._resolve(method, args, kwargs)
         route = caller.layout.request_route
         write = partial(
             self._message, session, caller.layout, route.exchange, name, known, arguments
         )
         label, resend = f"{self._key}.{name}", _may_resend(caller.layout, known)
-        result = await caller.call(route, write, label, self._timeout, self._monitor, resend)
+        convert = _json.unchecked if known is None else known.signature.result_converter
         try:
-            return result if known is None else known.signature.result_converter(result)
+            return await caller.call(
+                route, write, label, self._timeout, self._monitor, resend, convert
+            )
         except _json.Malformed as error:
             raise dispatch.bad_result(name, error) from None
 
@@ -146,7 +149,7 @@ class Client:
         self, method: Target, args: tuple[Any, ...], kwargs: dict[str, Any], everyone: bool
     ) -> None:
         session, caller = self._link()
-        name, known, arguments = _resolve(method, args, kwargs)
+        name, known, arguments = self._resolve(method, args, kwargs)
         if known is not None:  # no reply will tell the sender that the worker refused them
             try:
                 known.signature.bind(
@@ -166,6 +169,27 @@ class Client:
         sending = session.send(route, message, self._timeout, mandatory=not everyone, resend=resend)
         await _hooks.traced(
             sending, message, "broadcast" if everyone else "cast", f"{self._key}.{name}"
+        )
+
+    def _resolve(
+        self, method: Target, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[str, Method | None, dict[str, Any]]:
+        if isinstance(method, str):
+            if args:
+                raise InvalidMessage(
+                    f"arguments travel by name, as in call({method!r}, name=value)"
+                )
+            return method, None, kwargs
+        known = describe(method, self._service, self._version, self._namespace)
+        signature = known.signature
+        try:
+            arguments = signature.by_name(args, kwargs) if args else kwargs
+        except _json.Malformed as error:
+            raise InvalidMessage(f"{known.name}: {error}") from None
+        return (
+            known.name,
+            known,
+            signature.project(arguments) if signature.projectors else arguments,
         )
 
     def _message(
@@ -189,17 +213,3 @@ class Client:
 
 def _may_resend(layout: Layout, known: Method | None) -> bool:
     return not layout.stock_peers or (known is not None and known.idempotent)
-
-
-def _resolve(
-    method: Target, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> tuple[str, Method | None, dict[str, Any]]:
-    if isinstance(method, str):
-        if args:
-            raise InvalidMessage(f"arguments travel by name, as in call({method!r}, name=value)")
-        return method, None, kwargs
-    known = describe(method)
-    try:
-        return known.name, known, known.signature.by_name(args, kwargs) if args else kwargs
-    except _json.Malformed as error:
-        raise InvalidMessage(f"{known.name}: {error}") from None

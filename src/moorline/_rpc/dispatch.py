@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from moorline import _json, _versions
@@ -13,7 +14,7 @@ from moorline._errors import (
     RemoteError,
     UnsupportedVersion,
 )
-from moorline._rpc.wire import Request, failure_body, refusal, result_body
+from moorline._rpc.wire import Request, failure_body, refusal, reread, result_body
 from moorline._service import Method, Service
 from moorline._work import failures
 
@@ -23,7 +24,7 @@ log = logging.getLogger("moorline")
 def check_results(service: Service) -> None:
     """Raises ``ConfigError`` now, where the first request would have."""
     for method in _methods(service):
-        _ = method.signature.result_converter
+        _ = method.signature.result_converter, method.signature.result_projector
 
 
 def find(service: Service, request: Request) -> Method:
@@ -43,26 +44,29 @@ def find(service: Service, request: Request) -> Method:
 
 def bind(method: Method, request: Request) -> dict[str, Any]:
     try:
-        return method.signature.bind(request.arguments)
+        return method.signature.bind(request.arguments, partial(reread, request.fields, "args"))
     except _json.Malformed as error:
         raise refusal(InvalidArguments, failures.clip(f"{method.name}: {error}")) from None
 
 
 def reply_with(method: Method, call_id: str, result: object, max_size: int) -> bytes:
     """The reply that carries ``result``, or says why none can."""
-    convert = method.signature.result_converter
+    convert, project = method.signature.result_converter, method.signature.result_projector
     try:
-        data = _json.encode(result)
+        data = _json.encode(result if project is None else project(result))
         if convert is not _json.unchecked:
             convert(result if type(result) in _json.SCALARS else _json.decode(data))
         return _json.check_size(result_body(call_id, data), max_size)
-    except (NotSent, _json.Malformed) as error:
-        failure = bad_result(method.name, error)
+    except KeyboardInterrupt:
+        raise
+    except BaseException as error:  # the method has run, so even a serializer's exit is answered
+        known = isinstance(error, NotSent | _json.Malformed)
+        failure = bad_result(method.name, error if known else failures.summary_of(error))
         log.error("%s", failure.message)
         return failure_body(call_id, failure)
 
 
-def bad_result(method: str, error: Exception) -> RemoteError:
+def bad_result(method: str, error: object) -> RemoteError:
     return refusal(
         InvalidResult, failures.clip(f"{method} ran, but its result is unusable: {error}")
     )
@@ -71,7 +75,9 @@ def bad_result(method: str, error: Exception) -> RemoteError:
 def remote(error: BaseException) -> RemoteError:
     kind, message = type(error), failures.message_of(error)
     described = RemoteError(kind.__name__, message, kind.__module__, failures.traceback_of(error))
-    with suppress(NotSent):  # then its message stands in for them
+    if isinstance(error, UnicodeError):  # its args hold the whole text, which its message does not
+        return described
+    with suppress(Exception, SystemExit):  # then its message stands in for them
         parts = {"args": error.args, "kwargs": getattr(error, "kwargs", {})}
         described._fields = _json.decode(_json.check_size(_json.encode(parts), 10_000))
     return described

@@ -26,6 +26,7 @@ from moorline._session.session import Session
 from moorline._session.subscription import Source, Subscription
 from moorline._transport.interface import Delivery
 from moorline._work import failures
+from moorline._work.compression import expanded
 from moorline._work.handoff import Handoff
 from moorline._work.ledger import Ledger
 from moorline._work.limits import check_readable
@@ -195,8 +196,8 @@ class Reception(ABC):
             job.monitor.cancel()
 
     def _unwrap(self, delivery: Delivery) -> dict[str, Any]:
-        check_readable(delivery, self._session.tuning.max_message_size)
-        return self._layout.unwrap(delivery.message)
+        check_readable(delivery, max_size := self._session.tuning.max_message_size)
+        return self._layout.unwrap(expanded(delivery.message, max_size))
 
     def _is_copy(self, job: RequestJob) -> bool:
         if job.id is None:

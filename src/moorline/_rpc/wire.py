@@ -1,6 +1,7 @@
 """Requests and replies as oslo.messaging writes them: JSON inside a JSON envelope."""
 
 import json
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ import msgspec
 from moorline import _json, _versions
 from moorline._errors import (
     InvalidArguments,
+    InvalidMessage,
     InvalidResult,
     NoSuchMethod,
     OutcomeUnknown,
@@ -24,6 +26,7 @@ _CONTEXT = "_context_"
 _NOTE = "_moorline_note"
 _QUARANTINED = "_moorline_quarantined"
 _OWN_LEVELS = 2  # an argument sits inside the message's object and its "args"
+_SURROGATE = re.compile("[\\ud800-\\udfff]")  # which no reply could carry back
 
 # Failures that a worker reports in place of running a method. The module tells them from an
 # exception of the same name that a method raised.
@@ -35,6 +38,17 @@ _MODULES: dict[type[RemoteError], str] = {
 }
 _KINDS = {(module, kind.__name__): kind for kind, module in _MODULES.items()}
 _UNKNOWN = "moorline.dispatcher", "OutcomeUnknown"
+
+
+Decode = Callable[[bytes, int, bool], Any]
+
+
+class Fields(dict[str, Any]):
+    """A message's object, with the means to parse it again."""
+
+    __slots__ = ("source",)
+
+    source: tuple[Decode, bytes, int]
 
 
 @dataclass(slots=True)
@@ -58,6 +72,7 @@ class Reply:
     failure: RemoteError | OutcomeUnknown | None
     note: str | None
     quarantined: bool
+    fields: dict[str, Any]
 
 
 def context_fields(context: Mapping[str, Any]) -> dict[str, Any]:
@@ -66,7 +81,10 @@ def context_fields(context: Mapping[str, Any]) -> dict[str, Any]:
 
 def request_body(fields: dict[str, Any], method: str, arguments: dict[str, Any]) -> bytes:
     args = msgspec.Raw(_json.encode(arguments, _json.MAX_DEPTH + 1))
-    return _wrap({"method": method, "args": args, **fields})
+    try:
+        return _wrap({"method": method, "args": args, **fields})
+    except UnicodeEncodeError:
+        raise InvalidMessage("a method, namespace or context key is not valid Unicode") from None
 
 
 def parse_request(fields: dict[str, Any]) -> Request:
@@ -139,6 +157,7 @@ def parse_reply(fields: dict[str, Any]) -> Reply:
         _parse_failure(failure) if failure else None,
         _optional_text(fields, _NOTE),
         _QUARANTINED in fields,
+        fields,
     )
 
 
@@ -178,7 +197,11 @@ def _address(fields: dict[str, Any]) -> tuple[str | None, str | None]:
 
 def _optional_text(fields: dict[str, Any], key: str) -> str | None:
     value = fields.get(key)
-    if value is None or (isinstance(value, str) and (key == "failure" or len(value) <= 1000)):
+    if value is None or (
+        isinstance(value, str)
+        and (key == "failure" or len(value) <= 1000)
+        and (value.isascii() or key == "failure" or not _SURROGATE.search(value))
+    ):
         return value
     raise Malformed(f"its {key} is not a short string")
 
@@ -196,19 +219,26 @@ def envelope(inner: str) -> bytes:
     return _json.dumps({"oslo.version": "2.0", "oslo.message": inner})
 
 
-def unwrap(
-    body: bytes,
-    decode: Callable[[bytes, int], Any] = _json.decode,
-    max_depth: int = _json.MAX_DEPTH,
-) -> dict[str, Any]:
-    fields = decode(body, max_depth + _OWN_LEVELS)
-    if isinstance(fields, dict) and "oslo.version" in fields and "oslo.message" in fields:
-        if fields["oslo.version"] != "2.0" or not isinstance(fields["oslo.message"], str):
+def unwrap(body: bytes, decode: Decode = _json.decode, max_depth: int = _json.MAX_DEPTH) -> Fields:
+    max_depth += _OWN_LEVELS
+    found = decode(body, max_depth, False)
+    if isinstance(found, dict) and "oslo.version" in found and "oslo.message" in found:
+        if found["oslo.version"] != "2.0" or not isinstance(found["oslo.message"], str):
             raise Malformed("its envelope is not version 2.0")
-        fields = decode(fields["oslo.message"].encode(errors="replace"), max_depth + _OWN_LEVELS)
-    if not isinstance(fields, dict):
+        body = found["oslo.message"].encode("utf-8", "surrogatepass")
+        found = decode(body, max_depth, False)
+    if not isinstance(found, dict):
         raise Malformed("it is not a JSON object")
+    fields = Fields(found)
+    fields.source = decode, body, max_depth
     return fields
+
+
+def reread(fields: dict[str, Any], key: str) -> Any:
+    """One of the fields that ``unwrap`` gave, with every digit of its numbers."""
+    assert isinstance(fields, Fields)
+    decode, text, max_depth = fields.source
+    return decode(text, max_depth, True).get(key)
 
 
 def context_of(fields: dict[str, Any]) -> dict[str, Any]:

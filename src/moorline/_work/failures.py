@@ -2,13 +2,15 @@
 
 import traceback
 
-_MESSAGE_LIMIT = 2_000
+from moorline._json import clip as clip
+from moorline._json import without_inputs
+
 _TRACEBACK_LIMIT = 8_000
 
 
 def message_of(error: BaseException) -> str:
     try:
-        return clip(str(error))
+        return clip(without_inputs(str(error)))
     except Exception:
         return "<its __str__ failed>"
 
@@ -18,11 +20,8 @@ def summary_of(error: BaseException) -> str:
 
 
 def traceback_of(error: BaseException) -> str:
-    return clip("".join(traceback.format_exception(error)), _TRACEBACK_LIMIT)
-
-
-def clip(text: str, limit: int = _MESSAGE_LIMIT) -> str:
-    """Valid Unicode, with the middle cut out if it is long."""
-    if len(text) > limit:
-        text = f"{text[: limit // 2]} [...] {text[-limit // 2 :]}"
-    return text.encode(errors="backslashreplace").decode()
+    try:
+        lines = traceback.format_exception(error)
+    except Exception:  # from an attribute of its own, such as __notes__
+        lines = traceback.format_tb(error.__traceback__)
+    return clip(without_inputs("".join(lines)), _TRACEBACK_LIMIT)

@@ -3,6 +3,7 @@
 from moorline._errors import MissingExtra
 from moorline._json import Malformed
 from moorline._transport.interface import VALUE_BODY, Delivery, Message
+from moorline._work.compression import expanded
 
 
 def check_readable(delivery: Delivery, max_size: int) -> None:
@@ -12,10 +13,12 @@ def check_readable(delivery: Delivery, max_size: int) -> None:
         raise Malformed(f"it takes {size} bytes, and the worker's max_message_size is {max_size}")
 
 
-def json_of(message: Message) -> bytes:
-    """The body as JSON, also when a JMS client sent it as a value."""
+def json_of(message: Message, max_size: int) -> bytes:
+    """The body as JSON, also when it is compressed or a JMS client sent it as a value."""
     if message.type != VALUE_BODY or not message.body.startswith(b"\0"):
-        return message.body
+        return (
+            message.body if message.content_encoding is None else expanded(message, max_size).body
+        )
     try:
         from moorline._transport.amqp10.values import as_json
     except MissingExtra as error:

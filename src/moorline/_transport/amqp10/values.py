@@ -25,6 +25,14 @@ _CODES = {f"amqp:{name}": code for code, name in enumerate(_NAMES, HEADER)}
 _GETTERS = proton.Data.get_mappings | {proton.Data.BINARY: lambda data: bytes(data.get_binary())}
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _MILLISECOND = timedelta(milliseconds=1)
+# The width, the exponent's width, its bias, and the most digits.
+_DECIMALS = {
+    proton.decimal32: (32, 8, 101, 7),
+    proton.decimal64: (64, 10, 398, 16),
+    proton.decimal128: (128, 14, 6176, 34),
+}
+_MAX_VALUES = 2**16  # what Proton takes in one section
+_SECTION_COST = 16  # in values
 
 #: What reading or writing a value can raise, when it is not one that AMQP and Python both have.
 ERRORS = (proton.ProtonException, ValueError, TypeError, KeyError, OverflowError, RecursionError)
@@ -57,6 +65,8 @@ def plain(value: Any) -> Any:
     if isinstance(value, proton.timestamp):
         with suppress(OverflowError):  # some mean "never", and stay numbers
             return _EPOCH + int(value) * _MILLISECOND
+    if (layout := _DECIMALS.get(type(value))) is not None:
+        return str(_decimal(int.from_bytes(value) if isinstance(value, bytes) else value, *layout))
     if isinstance(value, dict):
         return {str(key): plain(each) for key, each in value.items()}
     if isinstance(value, list | proton.Array):
@@ -68,6 +78,20 @@ def plain(value: Any) -> Any:
     if isinstance(value, int | float):
         return int(value) if isinstance(value, int) else float(value)
     return str(value)[:]  # a symbol is its own str()
+
+
+def _decimal(bits: int, width: int, exponent_width: int, bias: int, digits: int) -> Decimal:
+    """Proton gives only the bits: IEEE 754's decimal, with a binary integer as its coefficient."""
+    sign, rest = divmod(int(bits) % 2**width, 2 ** (width - 1))
+    if (special := rest >> (width - 6)) >= 0b11110:
+        return Decimal("NaN" if special & 1 else "-Infinity" if sign else "Infinity")
+    size, implied = width - 1 - exponent_width, 0
+    if special >= 0b11000:  # the exponent moves two bits down, and the coefficient starts with 100
+        size, implied = size - 2, 1 << size
+    exponent, coefficient = (rest >> size) % 2**exponent_width, implied | rest % 2**size
+    return Decimal(
+        f"{'-' * sign}{coefficient if coefficient < 10**digits else 0}E{exponent - bias}"
+    )
 
 
 def typed(value: Any) -> Any:
@@ -101,9 +125,23 @@ def as_json(body: bytes) -> bytes:
 
 
 def _body_values(rest: memoryview) -> Iterator[Any]:
+    """Counted over all sections, since a few bytes of an array can stand for many values."""
+    room = _MAX_VALUES
     while rest and section_code(rest) in (SEQUENCE, VALUE):
         value, rest = read_section(rest)
+        if (room := room - _SECTION_COST - _count(value)) < -_SECTION_COST:
+            raise ValueError("there are too many")
         yield plain(value)
+
+
+def _count(value: Any) -> int:
+    if isinstance(value, proton.Described):
+        return _count(value.value)
+    if isinstance(value, dict):
+        if len(set(map(str, value))) < len(value):
+            raise ValueError("two keys of a map are the same as text")
+        return 1 + sum(map(_count, value.values()))
+    return 1 + sum(map(_count, value)) if isinstance(value, list | proton.Array) else 1
 
 
 def _read(payload: memoryview) -> tuple[Any, int]:

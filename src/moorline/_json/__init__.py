@@ -1,0 +1,38 @@
+"""Users' values to JSON and back: limits, and checks against annotations."""
+
+from moorline._json.convert import SCALARS, Converter, Reread, converter, unchecked
+from moorline._json.errors import Malformed, clip, reason, without_inputs
+from moorline._json.fields import Declared, declared
+from moorline._json.project import Projector, projector
+from moorline._json.text import (
+    MAX_DEPTH,
+    Verbatim,
+    check_size,
+    decode,
+    dumps,
+    encode,
+    nests_deeper,
+)
+
+__all__ = [
+    "MAX_DEPTH",
+    "SCALARS",
+    "Converter",
+    "Declared",
+    "Malformed",
+    "Projector",
+    "Reread",
+    "Verbatim",
+    "check_size",
+    "clip",
+    "converter",
+    "declared",
+    "decode",
+    "dumps",
+    "encode",
+    "nests_deeper",
+    "projector",
+    "reason",
+    "unchecked",
+    "without_inputs",
+]

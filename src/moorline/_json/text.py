@@ -1,0 +1,117 @@
+"""JSON text, within the limits on size and nesting."""
+
+import codecs
+import json
+import re
+from typing import Any
+
+import msgspec
+
+from moorline._errors import InvalidMessage, TooLarge
+from moorline._json import models
+from moorline._json.errors import Malformed, reason
+
+#: How deeply arrays and objects may nest in an event, an argument or a result.
+MAX_DEPTH = 64
+
+_MASK = b'"**********"'
+_SECRET = re.compile(r"Secret\w*\(b?\W+\*{10}")
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
+_ONE_BRACKET = bytes.maketrans(b"{}", b"[]")
+_VALLEYS = [b"]" * size + b"[" * size for size in (32, 16, 8, 4, 2, 1)]
+
+
+class Verbatim(float):
+    """A number with a fraction or an exponent, which keeps the digits that it was written with.
+
+    As an annotation it stands for any JSON value, whose such numbers are of this class.
+    """
+
+    __slots__ = ("text",)
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
+def _dump(value: Any) -> Any:
+    return msgspec.Raw(value.text) if type(value) is Verbatim else models.dump(value, "json")
+
+
+dumps = msgspec.json.Encoder(enc_hook=_dump).encode
+loads = msgspec.json.Decoder().decode
+_loads_verbatim = msgspec.json.Decoder(float_hook=Verbatim).decode
+_check_finite = json.JSONEncoder(allow_nan=False, skipkeys=True, default=str).encode
+
+
+def encode(value: object, max_depth: int = MAX_DEPTH) -> bytes:
+    """A user's value as JSON. Raises ``InvalidMessage`` or ``TooLarge``."""
+    try:
+        data = dumps(value)
+        if b"null" in data:  # msgspec writes NaN and infinity as null, which would be a wrong value
+            _check_finite(msgspec.to_builtins(value, enc_hook=_with_floats))
+        if _MASK in data and _has_secret(value):
+            raise ValueError(
+                "Pydantic would send a secret as asterisks: give its field a serializer"
+            )
+    except RecursionError:
+        raise TooLarge(_too_deep()) from None
+    except Exception as error:  # properties and serializers raise what they like
+        raise InvalidMessage(f"cannot encode as JSON: {reason(error)}") from None
+    if nests_deeper(data, max_depth):
+        raise TooLarge(_too_deep())
+    return data
+
+
+def _with_floats(value: Any) -> Any:
+    if type(value) is not models.Upcast and not models.is_model(type(value)):
+        return None
+    try:  # in its JSON mode, Pydantic has already made None of a NaN in an untyped field
+        return models.dump(value, "python")
+    except TypeError:  # a set of models, which only that mode can write
+        return models.dump(value, "json")
+
+
+def _has_secret(value: object) -> bool:
+    def describe(each: Any) -> str:
+        return "" if type(each) is Verbatim else repr(models.dump(each, "python"))
+
+    return _SECRET.search(repr(msgspec.to_builtins(value, enc_hook=describe))) is not None
+
+
+def check_size(body: bytes, limit: int) -> bytes:
+    if len(body) > limit:
+        raise TooLarge(f"the message takes {len(body)} bytes, and max_message_size is {limit}")
+    return body
+
+
+def decode(data: bytes, max_depth: int = MAX_DEPTH, verbatim: bool = False) -> Any:
+    """Received JSON as plain values. Raises ``Malformed``."""
+    if nests_deeper(data, max_depth):
+        raise Malformed(_too_deep())
+    try:
+        return (_loads_verbatim if verbatim else loads)(data.removeprefix(codecs.BOM_UTF8))
+    except (ValueError, RecursionError, msgspec.DecodeError) as error:
+        raise Malformed(f"not valid UTF-8 JSON: {error}") from None
+
+
+def nests_deeper(data: bytes, limit: int) -> bool:
+    """Whether JSON nests deeper than ``limit``, in linear time and without parsing it."""
+    if len(data) <= limit or data.count(b"[") + data.count(b"{") <= limit:
+        return False
+    if b"\\" in data:
+        data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
+    # Most strings have no bracket, and go at once. No other quote changes sides.
+    marks = data.translate(_ONE_BRACKET, _NOT_STRUCTURE).replace(b'""', b"")
+    brackets = b"".join(marks.split(b'"')[::2])
+    # Joining neighbours, "][", changes no depth. Each round about halves them, down to one nest.
+    too_deep = b"[" * (limit + 1)
+    while too_deep not in brackets:
+        if b"][" not in brackets:
+            return False
+        for valley in _VALLEYS:
+            brackets = brackets.replace(valley, b"")
+    return True
+
+
+def _too_deep() -> str:
+    return f"arrays and objects nest more than {MAX_DEPTH} levels deep"
