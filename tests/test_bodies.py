@@ -115,9 +115,10 @@ async def test_an_oslo_server_refuses_bombs_and_goes_on(fleet, raw):
 
 
 def test_a_small_message_takes_little_memory():
+    bodies = bombs(b"1")
     tracemalloc.start()
     try:
-        for kind, body in bombs(b"1").items():
+        for kind, body in bodies.items():
             with pytest.raises(_json.Malformed, match="limit"):
                 expand(kind, body)
         assert tracemalloc.get_traced_memory()[1] < 64 * MIB

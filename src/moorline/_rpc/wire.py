@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -41,6 +41,14 @@ _UNKNOWN = "moorline.dispatcher", "OutcomeUnknown"
 
 
 Decode = Callable[[bytes, int, bool], Any]
+
+
+class _Envelope(msgspec.Struct, forbid_unknown_fields=True):
+    version: Literal["2.0"] = msgspec.field(name="oslo.version")
+    message: str = msgspec.field(name="oslo.message")
+
+
+_usual_envelope = msgspec.json.Decoder(_Envelope).decode
 
 
 class Fields(dict[str, Any]):
@@ -221,17 +229,26 @@ def envelope(inner: str) -> bytes:
 
 def unwrap(body: bytes, decode: Decode = _json.decode, max_depth: int = _json.MAX_DEPTH) -> Fields:
     max_depth += _OWN_LEVELS
-    found = decode(body, max_depth, False)
-    if isinstance(found, dict) and "oslo.version" in found and "oslo.message" in found:
-        if found["oslo.version"] != "2.0" or not isinstance(found["oslo.message"], str):
-            raise Malformed("its envelope is not version 2.0")
-        body = found["oslo.message"].encode("utf-8", "surrogatepass")
-        found = decode(body, max_depth, False)
+    text, found = _opened(body, decode, max_depth)
     if not isinstance(found, dict):
         raise Malformed("it is not a JSON object")
     fields = Fields(found)
-    fields.source = decode, body, max_depth
+    fields.source = decode, text, max_depth
     return fields
+
+
+def _opened(body: bytes, decode: Decode, max_depth: int) -> tuple[bytes, Any]:
+    """The text in the envelope, or the body itself if it has none, and its value."""
+    try:  # nothing can nest in the usual one, which saves a pass over every message
+        text = _usual_envelope(body).message.encode()
+    except (ValueError, msgspec.DecodeError):
+        found = decode(body, max_depth, False)
+        if not (isinstance(found, dict) and "oslo.version" in found and "oslo.message" in found):
+            return body, found
+        if found["oslo.version"] != "2.0" or not isinstance(found["oslo.message"], str):
+            raise Malformed("its envelope is not version 2.0") from None
+        text = found["oslo.message"].encode("utf-8", "surrogatepass")
+    return text, decode(text, max_depth, False)
 
 
 def reread(fields: dict[str, Any], key: str) -> Any:
