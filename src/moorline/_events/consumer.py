@@ -37,7 +37,9 @@ _IN_TRANSIT, _POLL = 0.5, 0.005
 
 
 class EventJob(Job):
-    __slots__ = ("event",)
+    __slots__ = ("arguments", "event")
+
+    arguments: dict[str, Any]
 
     def __init__(self, delivery: Delivery, event: Contents) -> None:
         super().__init__(delivery)
@@ -132,6 +134,9 @@ class Consumer:
     def _bind(self, job: EventJob) -> bool:
         try:
             job.event.payload = self._convert(job.event.payload, job.event.reread)
+            job.arguments = {} if self._parameter is None else {self._parameter: job.event.payload}
+            if self._handler.signature.defaults:
+                self._handler.signature.add_defaults(job.arguments)
             key = self._key(job.delivery, job.event.payload)
         except _json.Malformed as error:  # it may fit in another version of the service
             self._handoff.decline(job, partial(self._malformed, job, error))
@@ -219,9 +224,7 @@ class Consumer:
             self._session.counters.duplicates += 1
             self._settler.ack(job.delivery)
             return
-        arguments = {} if self._parameter is None else {self._parameter: job.event.payload}
-        if signature.defaults:
-            signature.add_defaults(arguments)
+        arguments = job.arguments
         if signature.context_parameter is not None:
             arguments[signature.context_parameter] = Context(
                 id=id,
