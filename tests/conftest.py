@@ -47,14 +47,25 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if {"moorline_cluster", "far_cluster"} & set(item.fixturenames):
             item.add_marker("broker")
-        if "far_cluster" in item.fixturenames:
-            item.add_marker(pytest.mark.xdist_group("far"))  # so that one process starts it
+        for costly in {"far_cluster", "old_process"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.xdist_group(costly))  # so that one process sets it up
         if item.get_closest_marker("amqp10"):
             item.add_marker("rabbitmq4")
-    for mark, unwanted in {"lengthy": REFUSE_DEPRECATED, "rabbitmq4": not on_rabbitmq4()}.items():
+    ruled_out = {"transient_queues": REFUSE_DEPRECATED, "rabbitmq4": not on_rabbitmq4()}
+    for mark, unwanted in ruled_out.items():
         left_out = [item for item in items if unwanted and item.get_closest_marker(mark)]
         config.hook.pytest_deselected(items=left_out)
         items[:] = [item for item in items if item not in left_out]
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """xdist cannot pass on output that has a lone surrogate, and tests log those on purpose."""
+    report = yield
+    report.sections = [
+        (title, text.encode(errors="backslashreplace").decode()) for title, text in report.sections
+    ]
+    return report
 
 
 @pytest.fixture(scope="session")
@@ -62,11 +73,10 @@ def certificates(tmp_path_factory):
     return Certificates(tmp_path_factory.mktemp("certificates"))
 
 
-@pytest.fixture(scope="session")
-def moorline_cluster_options(certificates):
-    refusals = REFUSALS_OF_4_3 if REFUSE_DEPRECATED else {}
+def cluster_options(certificates, nodes=1, strict=False):
+    refusals = REFUSALS_OF_4_3 if strict or REFUSE_DEPRECATED else {}
     return {
-        "nodes": 1,
+        "nodes": nodes,
         "plugins": ["rabbitmq_auth_mechanism_ssl"],
         "config": lambda node: {
             "max_message_size": BROKER_MESSAGE_LIMIT,
@@ -77,21 +87,28 @@ def moorline_cluster_options(certificates):
 
 
 @pytest.fixture(scope="session")
-def own_clusters(moorline_cluster_options):
-    """Gives the cluster of a size, which is started at its first use."""
+def moorline_cluster_options(certificates):
+    return cluster_options(certificates)
+
+
+@pytest.fixture(scope="session")
+def own_clusters(certificates):
+    """Gives the cluster of some options, which is started at its first use."""
     with ExitStack() as stack:
         yield functools.cache(
-            lambda nodes: stack.enter_context(
-                Cluster(**moorline_cluster_options | {"nodes": nodes})
+            lambda **options: stack.enter_context(
+                Cluster(**cluster_options(certificates, **options))
             )
         )
 
 
 @pytest.fixture
 def moorline_cluster(request, own_clusters):
-    """One shared node, which no test may stop, unless the test is marked ``own_cluster``."""
-    if mark := request.node.get_closest_marker("own_cluster"):
-        cluster = own_clusters(mark.kwargs.get("nodes", 3))
+    """The shared node, which no test may stop, unless a marker asks for another."""
+    if mark := request.node.get_closest_marker("own_node"):
+        cluster = own_clusters(**mark.kwargs)
+    elif request.node.get_closest_marker("own_cluster"):
+        cluster = own_clusters(nodes=3)
     else:
         cluster = request.getfixturevalue("_moorline_shared_cluster")
     yield cluster

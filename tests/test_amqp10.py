@@ -15,6 +15,7 @@ from moorline._transport.interface import Binding, Exchange
 from moorline.outbox import Outbox
 from moorline.testing import Proxy, eventually
 from tests.conftest import BROKER_MESSAGE_LIMIT
+from tests.support.matrix import slow
 from tests.support.raw import Raw, over_amqp10
 from tests.support.sites import X, between, far_url_fixture, numbered, running  # noqa: F401
 from tests.support.stores import Subscriber, status_when
@@ -83,7 +84,7 @@ async def test_a_stopped_flow_costs_no_connection_and_drains_by_itself(
         await status_when(outbox, backlog=0)
         async with AsyncExitStack() as stack:
             if not limit:
-                stack.enter_context(memory_alarm(cluster.nodes[0]))
+                await stack.enter_async_context(memory_alarm(cluster.nodes[0]))
             await asyncio.to_thread(lambda: [outbox.add("e", n) for n in range(1, 1000)])
             await status_when(outbox, state="flow-stopped")
             if limit:
@@ -101,16 +102,17 @@ async def test_a_stopped_flow_costs_no_connection_and_drains_by_itself(
     assert (proxy.accepted, proxy.peak) == (1, 1)
 
 
+@pytest.mark.parametrize("count", [1_500, slow(10_000)])
 async def test_links_bridge_the_protocols_both_ways_through_a_cut(
-    far_cluster, moorline_url, far_url, near, far
+    far_cluster, moorline_url, far_url, near, far, count
 ):
-    count, (there, back) = 10_000, ("there", "back")
+    there, back, prefetch = "there", "back", count // 50  # so that it takes 50 round trips
     await asyncio.gather(declare_sink(far_url, there), declare_sink(moorline_url, back))
     with Proxy(far[0].address, delay=0.05) as wan:
         wan_url = over_amqp10(far_cluster.url_for(wan.address, vhost=far[1]))
         async with running(
-            between(moorline_url, wan_url, name=there, bindings=[there], prefetch=200),
-            between(wan_url, moorline_url, name=back, bindings=[back], prefetch=200),
+            between(moorline_url, wan_url, name=there, bindings=[there], prefetch=prefetch),
+            between(wan_url, moorline_url, name=back, bindings=[back], prefetch=prefetch),
         ):
             wan.refuse()
             messages = (Message(body, inferred=True, durable=True) for body in numbered(count))

@@ -14,7 +14,8 @@ import pytest
 import moorline
 from moorline.testing import eventually
 
-pytestmark = pytest.mark.lengthy
+pytestmark = pytest.mark.oldest_broker
+
 
 green_threads = pytest.mark.parametrize(
     "patch",

@@ -10,7 +10,7 @@ from moorline.testing import eventually
 from tests.support.processes import Processes
 from tests.support.tools import waiting_dead
 
-pytestmark = [pytest.mark.lengthy, pytest.mark.any_broker]
+pytestmark = pytest.mark.oldest_broker
 
 
 @pytest.fixture

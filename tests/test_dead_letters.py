@@ -5,7 +5,7 @@ from moorline.testing import eventually
 from tests.support.matrix import any_url, everywhere  # noqa: F401
 from tests.support.tools import waiting_dead
 
-pytestmark = everywhere
+pytestmark = [everywhere, pytest.mark.each_broker]
 
 QUEUE = "moorline.events.s.handle"
 

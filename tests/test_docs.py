@@ -14,7 +14,7 @@ import pytest
 from moorline.testing import eventually
 from tests.support.processes import ROOT
 
-pytestmark = [pytest.mark.lengthy, pytest.mark.any_broker]
+pytestmark = pytest.mark.oldest_broker
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 TESTING, TUTORIAL = ROOT / "docs/testing.md", ROOT / "docs/tutorial.md"
@@ -56,10 +56,13 @@ def test_the_examples_run(page, tmp_path):
     python("-c", RUN_PAGE, input=json.dumps(blocks(page)), cwd=tmp_path)
 
 
-@pytest.mark.broker
-def test_the_example_tests_pass(tmp_path):
+ON_A_CLUSTER = [pytest.mark.broker, pytest.mark.own_cluster, pytest.mark.slow]
+
+
+@pytest.mark.parametrize("which", ["memory", pytest.param("not memory", marks=ON_A_CLUSTER)])
+def test_the_example_tests_pass(tmp_path, which):
     save_files(TESTING, tmp_path)
-    assert "2 passed" in python("-m", "pytest", cwd=tmp_path)
+    assert "1 passed" in python("-m", "pytest", "-k", which, cwd=tmp_path)
 
 
 async def test_the_tutorial_works_as_told(processes, tmp_path):

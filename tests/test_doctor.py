@@ -11,8 +11,6 @@ from moorline.testing import eventually
 from tests.support.raw import dial
 from tests.support.tools import memory_alarm
 
-pytestmark = pytest.mark.lengthy
-
 
 @pytest.fixture
 def doctor(cluster, processes):
@@ -52,7 +50,7 @@ async def test_each_ailment_is_found_with_its_cure_and_nothing_is_changed(
     async with AsyncExitStack() as stack:
         for _ in range(checks.HOARD + 1):
             stack.push_async_callback((await dial(url)).close)
-        stack.enter_context(memory_alarm(cluster.nodes[0]))
+        await stack.enter_async_context(memory_alarm(cluster.nodes[0]))
 
         async def all_found():  # the broker gathers its statistics every few seconds
             code, found = await doctor()

@@ -25,7 +25,7 @@ def _quiet(caplog):
 
 
 @pytest.mark.timeout(3600)
-@sized("seeds", 200, 5000)
+@sized("seeds", 30, 200, 5000)
 def test_seeded_fault_schedules_violate_nothing(seeds):
     for seed in range(seeds):
         assert not violated(simulate(seed)), f"moorline drill --simulate 1 --seed {seed}"
@@ -101,7 +101,8 @@ async def drill(tmp_path, *options, **env):
 
 
 @pytest.mark.broker
-@pytest.mark.lengthy
+@pytest.mark.own_cluster
+@pytest.mark.slow
 @pytest.mark.timeout(600)  # a drill that misses a message waits four minutes before it says which
 async def test_a_drill_on_a_real_cluster_passes(tmp_path):
     code, report = await drill(

@@ -17,7 +17,7 @@ from moorline.testing import eventually
 from tests.support.matrix import any_url, everywhere, sized  # noqa: F401
 from tests.support.tools import Gate, ends_by, in_batches, waiting_dead
 
-pytestmark = everywhere
+pytestmark = [everywhere, pytest.mark.each_broker]
 
 EVENTS = Exchange("moorline.events", "topic")
 

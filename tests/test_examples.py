@@ -14,7 +14,7 @@ from moorline.testing import eventually
 from tests.support.processes import ROOT
 from tests.support.sites import far_url_fixture, status_when  # noqa: F401
 
-pytestmark = [pytest.mark.lengthy, pytest.mark.any_broker]
+pytestmark = pytest.mark.oldest_broker
 
 
 @pytest.fixture
@@ -82,6 +82,7 @@ async def test_flask_under_a_preloading_gunicorn_calls_from_every_worker(example
     assert "Traceback" not in web.output
 
 
+@pytest.mark.transient_queues
 async def test_an_openstack_service_switches_drivers_one_side_at_a_time(example, processes, url):
     folder = example("openstack_service")
     conf = (folder / "service.conf").read_text()

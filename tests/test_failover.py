@@ -16,18 +16,17 @@ from tests.support.matrix import sized
 from tests.support.tools import ends_by, logged, recovered
 from tests.support.traffic import Traffic
 
-pytestmark = pytest.mark.lengthy
 
-
-@sized("rounds", 1, 5)
+@sized("kills", 1, 3, 15)
 @pytest.mark.own_cluster
+@pytest.mark.oldest_broker
 async def test_killing_each_node_in_turn_loses_nothing_and_repeats_no_method(
-    cluster, url, processes, rounds
+    cluster, url, processes, kills
 ):
     workers = await asyncio.gather(processes.worker("shop"), processes.worker("shop"))
     gaps = []
     async with Traffic(url, processes) as traffic:
-        for node in cluster.nodes * rounds:
+        for node in (cluster.nodes * 5)[:kills]:
             killed = time.monotonic()
             node.kill()
             await traffic.flowing(100)
@@ -44,7 +43,7 @@ async def test_killing_each_node_in_turn_loses_nothing_and_repeats_no_method(
     assert [worker.poll() for worker in workers] == [None, None]
 
 
-@sized("restarts", 4, 40)
+@sized("restarts", 2, 40)
 async def test_a_rolling_restart_of_the_workers_gives_no_error(url, bus, processes, restarts):
     # RabbitMQ 3.10 disconnects a worker that consumes a queue which another is still creating.
     workers = [await processes.worker("shop") for _ in range(2)]
@@ -62,8 +61,18 @@ async def test_a_rolling_restart_of_the_workers_gives_no_error(url, bus, process
     assert await bus.dead_letters("shop").count() == 0
 
 
-@pytest.mark.own_cluster
-async def test_the_same_processes_carry_on_after_every_node_is_wiped(cluster, processes, connect):
+@pytest.mark.oldest_broker
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        pytest.param(1, marks=pytest.mark.own_node),
+        pytest.param(3, marks=[pytest.mark.own_cluster, pytest.mark.slow]),
+    ],
+)
+async def test_the_same_processes_carry_on_after_every_node_is_wiped(
+    cluster, processes, connect, nodes
+):
+    assert len(cluster.nodes) == nodes
     url = cluster.url  # the default virtual host is the one that a wiped cluster has
     worker = await processes.worker("shop", "--url", url)
     bus = await connect(url)
@@ -85,6 +94,7 @@ async def test_the_same_processes_carry_on_after_every_node_is_wiped(cluster, pr
 
 @sized("agents", 20, 50)
 @pytest.mark.own_cluster
+@pytest.mark.oldest_broker
 async def test_agents_that_lose_one_node_together_all_come_back(
     cluster, url, moorline_vhost, agents, caplog
 ):

@@ -19,6 +19,7 @@ def waiting_at(gate, **options):
 
 
 @pytest.mark.usefixtures("frequent_checkups")
+@pytest.mark.each_broker
 async def test_queues_that_are_deleted_without_a_word_are_rebuilt(bus, raw, monkeypatch, caplog):
     monkeypatch.setattr(
         "moorline._transport.amqp091.channels.Receiver._on_cancelled", lambda *_: None
@@ -83,7 +84,6 @@ STALL = (
 )
 
 
-@pytest.mark.lengthy
 @pytest.mark.usefixtures("frequent_checkups")
 async def test_a_stalled_queue_is_not_taken_for_one_that_has_lost_its_consumer(
     cluster, bus, caplog

@@ -11,8 +11,6 @@ from tests.support.matrix import on_database, sized
 from tests.support.tools import waiting_dead
 from tests.support.traffic import Traffic
 
-pytestmark = pytest.mark.lengthy
-
 
 async def test_a_worker_that_dies_holding_claims(bus, processes, db_url):
     source = """

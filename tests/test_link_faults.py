@@ -22,8 +22,6 @@ from tests.support.sites import (  # noqa: F401
 )
 from tests.support.tools import ends_by, in_batches, logged
 
-pytestmark = pytest.mark.lengthy
-
 
 @pytest.fixture
 def wan(far_cluster):
@@ -107,6 +105,7 @@ async def test_with_the_upstream_unreachable_a_stop_ends_on_time_and_says_what_i
 
 
 @pytest.mark.usefixtures("frequent_checkups")
+@pytest.mark.each_broker
 async def test_the_buffer_holds_through_a_cut_and_is_rebuilt_if_deleted(
     connect, url, far_url, raw, wan, wan_url
 ):
@@ -130,8 +129,9 @@ async def test_the_buffer_holds_through_a_cut_and_is_rebuilt_if_deleted(
     assert sink.numbers == list(range(200))
 
 
-@sized("count", 6_000, 100_000)
-@pytest.mark.own_cluster
+@pytest.mark.parametrize(
+    "count", [3_000, pytest.param(100_000, marks=[pytest.mark.drill, pytest.mark.own_cluster])]
+)
 async def test_numbered_messages_keep_their_order_through_cuts_restarts_and_kills(
     cluster, far_cluster, connect, bus, url, far_url, wan, wan_url, processes, tmp_path, count
 ):

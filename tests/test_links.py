@@ -27,14 +27,13 @@ from tests.support.sites import (  # noqa: F401
 )
 from tests.support.tools import Gate, logged
 
-lengthy = pytest.mark.lengthy
-
 
 @pytest.fixture
 async def far(connect, far_url):
     return await connect(far_url)
 
 
+@pytest.mark.each_broker
 async def test_a_message_crosses_unchanged_but_for_its_hop_record(
     cluster, moorline_vhost, url, far_url, far, raw
 ):
@@ -82,7 +81,6 @@ async def test_a_message_crosses_unchanged_but_for_its_hop_record(
     assert (status.upstream, status.downstream, status.last_transfer is None) == ("up", "up", False)
 
 
-@lengthy
 async def test_what_cannot_be_delivered_is_parked_counted_and_replayed(bus, url, far_url):
     link, source = between(far_url, url), Raw(far_url)
     async with running(link):
@@ -100,7 +98,6 @@ async def test_what_cannot_be_delivered_is_parked_counted_and_replayed(bus, url,
     assert await source.lacks("moorline.dead.link.l")
 
 
-@lengthy
 async def test_a_full_queue_downstream_stops_the_flow_and_loses_nothing(url, far_url, far, raw):
     full = _queues.quorum("full", {"x-max-length": 5, "x-overflow": "reject-publish"})
     await Raw(far_url).declare(full, exchanges=(X,), bindings=(Binding("x", "full", "#"),))
@@ -113,7 +110,6 @@ async def test_a_full_queue_downstream_stops_the_flow_and_loses_nothing(url, far
         await eventually(lambda: taken == set(numbered(300)), 60)
 
 
-@lengthy
 async def test_followed_bindings_come_and_go_with_no_gap_for_the_others(
     cluster, far_cluster, moorline_vhost, url, far_url, far, raw, monkeypatch
 ):
@@ -148,7 +144,6 @@ async def test_followed_bindings_come_and_go_with_no_gap_for_the_others(
     assert steady.numbers == list(range(count))
 
 
-@lengthy
 async def test_a_queue_link_moves_only_what_the_downstream_wants_and_the_upstream_cannot_take(
     bus, url, far_url, far, raw
 ):
@@ -183,7 +178,7 @@ async def _has_waiting(url):
     return (await Raw(url).state("jobs")).ready
 
 
-@lengthy
+@pytest.mark.oldest_broker
 async def test_a_ring_with_one_hop_by_the_plugin_delivers_once_to_each(
     connect, bus, far, url, far_url, far_cluster
 ):
@@ -220,7 +215,6 @@ async def test_a_ring_with_one_hop_by_the_plugin_delivers_once_to_each(
     assert [sorted(sink.numbers) for sink in sinks] == [list(range(300))] * 3
 
 
-@lengthy
 async def test_a_link_that_crashes_or_is_refused_troubles_no_other(
     url, far_url, far, raw, monkeypatch, caplog
 ):
@@ -249,7 +243,7 @@ async def test_a_link_that_crashes_or_is_refused_troubles_no_other(
     assert (len(logged(caplog, "crashed")), len(logged(caplog, "cannot run"))) == (1, 2)
 
 
-@lengthy
+@pytest.mark.oldest_broker
 async def test_a_reload_touches_only_what_changed_and_a_bad_file_nothing(
     url, far_url, far, raw, processes, tmp_path
 ):
@@ -295,7 +289,6 @@ async def test_a_reload_touches_only_what_changed_and_a_bad_file_nothing(
     assert await asyncio.wait_for(raw.holds("moorline.link.same", ready=1), 30)
 
 
-@lengthy
 async def test_a_link_that_the_downstream_refuses_still_collects(url, far_url, raw):
     link = between(url, far_url + "typo")
     async with links.Runner([link]) as runner:
@@ -306,7 +299,6 @@ async def test_a_link_that_the_downstream_refuses_still_collects(url, far_url, r
         assert {each.state for each in statuses} == {"refused"}
 
 
-@lengthy
 async def test_a_removal_takes_no_confirmed_message_with_it(url, far_url, raw):
     link = between(url, far_url)
     async with raw.connection() as connection:

@@ -10,8 +10,6 @@ from moorline.testing import eventually
 from tests.support.raw import envelope
 from tests.support.tools import Gate, recovered, waiting_dead
 
-pytestmark = pytest.mark.lengthy
-
 
 @pytest.fixture
 def gate():

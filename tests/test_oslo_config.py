@@ -82,7 +82,6 @@ async def test_notifications_for_another_broker_are_not_sent_to_this_one(nova):
     await bus.close()
 
 
-@pytest.mark.lengthy
 async def test_a_subscription_gets_its_notifications_and_sets_bad_ones_aside(fleet, raw):
     service, got = moorline.Service("s"), []
 
@@ -112,7 +111,6 @@ async def test_a_subscription_gets_its_notifications_and_sets_bad_ones_aside(fle
     assert "decompresses to more than" in letter.error
 
 
-@pytest.mark.lengthy
 async def test_the_commands_call_a_stock_server_and_tail_notifications(fleet, processes):
     config = "--oslo-config", str(fleet.file("native"))
     tail = processes.start("-m", "moorline", "tail", "instance.*", "--count=1", *config)

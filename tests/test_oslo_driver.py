@@ -14,13 +14,12 @@ import pytest
 from oslo_messaging import MessageDeliveryFailure, MessagingTimeout, Target, TransportOptions
 
 import moorline
+from moorline._session import subscription
 from moorline.testing import eventually
-from tests.conftest import REFUSE_DEPRECATED
 from tests.support.fleet import QUORUM, fleet_fixture  # noqa: F401
-from tests.support.matrix import sized
+from tests.support.matrix import STRICT, sized
 from tests.support.tools import ends_by, logged
 
-lengthy = pytest.mark.lengthy
 INSIST = {"transport_options": TransportOptions(at_least_once=True)}
 
 
@@ -55,7 +54,6 @@ class Held:
         return value
 
 
-@lengthy
 async def test_undeliverable_reaches_only_a_caller_that_asked_for_it(fleet):
     client = fleet.client("plugin", "nobody", timeout=1)
     await to_thread(client.cast, {}, "m")
@@ -68,7 +66,6 @@ async def test_undeliverable_reaches_only_a_caller_that_asked_for_it(fleet):
     await to_thread(client.prepare(fanout=True, **INSIST).cast, {}, "m")
 
 
-@lengthy
 @pytest.mark.parametrize("returns", [True, False])
 async def test_a_returned_reply_is_retried_raises_nothing_and_delays_nobody(
     fleet, cluster, moorline_vhost, proxy, proxy_url, raw, caplog, returns
@@ -101,7 +98,6 @@ async def test_a_returned_reply_is_retried_raises_nothing_and_delays_nobody(
     assert [record for record in caplog.records if record.levelno >= logging.ERROR] == []
 
 
-@lengthy
 async def test_timeouts_and_retry_hold_with_no_broker_and_only_oslo_errors_leave(
     fleet, proxy, proxy_url, url
 ):
@@ -121,7 +117,6 @@ async def test_timeouts_and_retry_hold_with_no_broker_and_only_oslo_errors_leave
             await to_thread(use)
 
 
-@lengthy
 @pytest.mark.parametrize("sender", ["plugin", "native"])
 async def test_a_request_whose_confirm_is_lost_is_not_sent_to_a_stock_server_again(
     fleet, proxy, proxy_url, sender
@@ -153,7 +148,6 @@ async def test_a_request_whose_confirm_is_lost_is_not_sent_to_a_stock_server_aga
     assert sorted(fleet.processes.noted("slow")) == ["call", "cast"]
 
 
-@lengthy
 @pytest.mark.parametrize("ours", ["plugin", "native"])
 async def test_a_server_that_is_cut_off_leaves_no_started_request_to_a_stock_peer(
     fleet, proxy, proxy_url, ours
@@ -191,9 +185,16 @@ async def test_an_option_that_conflicts_with_the_broker_is_named(fleet):
         fleet.transport("plugin", rabbit_ha_queues=True)
 
 
-async def test_default_queues_work_or_are_refused_with_the_options_to_set(fleet, proxy, proxy_url):
+@pytest.mark.parametrize(
+    "strict",
+    [pytest.param(False, marks=pytest.mark.transient_queues), pytest.param(True, marks=STRICT)],
+)
+async def test_default_queues_work_or_are_refused_with_the_options_to_set(
+    fleet, proxy, proxy_url, strict
+):
+    fleet.options = {}
     server = serve(fleet, Held(), url=proxy_url)
-    if REFUSE_DEPRECATED:
+    if strict:
         with pytest.raises(MessageDeliveryFailure, match="Set rabbit_quorum_queue"):
             await to_thread(server.__enter__)
     else:
@@ -202,7 +203,6 @@ async def test_default_queues_work_or_are_refused_with_the_options_to_set(fleet,
     assert proxy.accepted <= 4
 
 
-@lengthy
 @pytest.mark.parametrize("caller", ["stock", "plugin"])
 async def test_values_cross_as_they_do_with_the_stock_driver(fleet, caller):
     deep = [[0]]
@@ -220,7 +220,6 @@ async def test_values_cross_as_they_do_with_the_stock_driver(fleet, caller):
     assert got == sent | {"when": "2030-01-02T00:00:00.000000", "bytes": "b"}
 
 
-@lengthy
 async def test_notifications_come_in_batches_and_can_be_requeued(fleet, raw):
     batches = []
 
@@ -250,7 +249,6 @@ async def test_notifications_come_in_batches_and_can_be_requeued(fleet, raw):
     assert (await eventually(lambda: raw.take("moorline.dead.notifications"))).body == b"junk"
 
 
-@lengthy
 async def test_a_stream_gives_no_old_fanout_and_misses_none_in_a_cut(fleet, proxy, proxy_url):
     fleet.options = QUORUM | {"rabbit_stream_fanout": True, "rabbit_qos_prefetch_count": 8}
     first, second, client = Held(), Held(), fleet.client("plugin", "t").prepare(fanout=True)
@@ -269,7 +267,6 @@ async def test_a_stream_gives_no_old_fanout_and_misses_none_in_a_cut(fleet, prox
     assert second.started == ["before", "during"]
 
 
-@lengthy
 async def test_stopping_under_load_fails_no_call_and_troubles_no_stock_peer(fleet):
     fleet.options, errors, done = QUORUM, [], threading.Event()
     stock, client = await fleet.server("stock", "t"), fleet.client("plugin", "t", timeout=20)
@@ -327,7 +324,6 @@ APPLICATION = """
 """
 
 
-@lengthy
 @pytest.mark.parametrize(
     "env",
     [
@@ -337,6 +333,7 @@ APPLICATION = """
     ],
     ids=["threads", "eventlet", "eventlet on asyncio"],
 )
+@pytest.mark.oldest_broker
 async def test_it_works_under_threads_and_eventlet_and_across_a_fork(fleet, url, env):
     by_name = url.replace("127.0.0.1", "localhost")
     server = await fleet.server("plugin", "t", url=by_name, **env)
@@ -356,12 +353,15 @@ FORGET_QUEUES = (
 )
 
 
-@lengthy
 @pytest.mark.rabbitmq4
 @pytest.mark.parametrize(("prefix", "auto_delete"), [("reply_", False), ("agents", True)])
+@pytest.mark.transient_queues
 async def test_an_agent_recovers_when_the_broker_forgets_its_new_queues_and_says_nothing(
-    fleet, cluster, moorline_vhost, proxy, proxy_url, prefix, auto_delete
+    fleet, cluster, moorline_vhost, proxy, proxy_url, prefix, auto_delete, monkeypatch
 ):
+    # However late the fault lands, a second look follows it, and no periodic check comes first.
+    monkeypatch.setattr(subscription, "_SECOND_LOOKS", subscription._SECOND_LOOKS[:1] * 200)
+    monkeypatch.setattr("moorline._session.checkups._VERIFY_AFTER", 3600)
     fleet.options = {"amqp_auto_delete": auto_delete}
     server = await to_thread(fleet.enter_context, serve(fleet, Held(), "agents", "a", proxy_url))
     target = Target(topic="agents", server="a", version="2.0")
@@ -376,11 +376,14 @@ async def test_an_agent_recovers_when_the_broker_forgets_its_new_queues_and_says
     await eventually(works)
     await to_thread(cluster.nodes[0].ctl, "eval", FORGET_QUEUES % (prefix, moorline_vhost))
     await eventually(works, 60)
+    # Declaring a forgotten queue again can crash the connection, and that would mend it too.
+    assert proxy.accepted == 4
 
 
-@lengthy
 @sized("size", (8, 1), (30, 10))
 @pytest.mark.own_cluster
+@pytest.mark.oldest_broker
+@pytest.mark.transient_queues
 async def test_agents_with_auto_delete_queues_survive_node_kills(cluster, fleet, size):
     agents, kills = size
     fleet.threads = 2  # the agents share one process, and idle threads poll
@@ -428,7 +431,6 @@ async def test_agents_with_auto_delete_queues_survive_node_kills(cluster, fleet,
     print(f"{agents} agents, {kills} kills: every agent answers and is answered")
 
 
-@lengthy
 async def test_a_log_handler_that_sends_notifications_deadlocks_nothing(fleet, raw):
     notifier = oslo_messaging.Notifier(fleet.notifications("plugin"), "p")
     handler = logging.Handler(logging.ERROR)  # as oslo.log's publish_errors does
@@ -449,7 +451,6 @@ async def _take_if_there(raw, queue):
     return await raw.state(queue) and await raw.take(queue)
 
 
-@lengthy
 async def test_a_zero_timeout_and_a_name_too_long_fail_at_once(fleet):
     with pytest.raises(MessagingTimeout):
         await to_thread(fleet.client("plugin", "t").prepare(timeout=0).call, {}, "m")

@@ -13,8 +13,7 @@ from moorline.testing import eventually
 from tests.support.fleet import QUORUM, fleet_fixture  # noqa: F401
 from tests.support.oslo_peer import Overdrawn
 
-pytestmark = pytest.mark.lengthy
-
+TRANSIENT, OLDEST, SLOW = pytest.mark.transient_queues, pytest.mark.oldest_broker, pytest.mark.slow
 ALL = ("stock", "plugin", "native")
 VALUE = {"text": "é\U0001f600", "list": [1, 2.5, None, True]}
 LIMITS = {"rabbit_quorum_delivery_limit": 50, "rabbit_quorum_max_memory_length": 10}
@@ -82,15 +81,26 @@ def declared(cluster, vhost, topic):
 @pytest.mark.parametrize(
     ("options", "drivers"),
     [
-        pytest.param({}, ALL, id="default"),
-        pytest.param({"amqp_durable_queues": True, "kombu_compression": "gzip"}, ALL, id="durable"),
+        pytest.param({}, ALL, id="default", marks=[TRANSIENT, OLDEST]),
+        pytest.param(
+            {"amqp_durable_queues": True, "kombu_compression": "gzip"},
+            ALL,
+            id="durable",
+            marks=[TRANSIENT, SLOW],
+        ),
         pytest.param(QUORUM | LIMITS, ALL, id="quorum"),
         pytest.param(
             QUORUM | {"rabbit_stream_fanout": True, "rabbit_qos_prefetch_count": 8},
             ALL,
             id="stream",
+            marks=SLOW,
         ),
-        pytest.param({"use_queue_manager": True, "amqp_auto_delete": True}, ALL[:2], id="manager"),
+        pytest.param(
+            {"use_queue_manager": True, "amqp_auto_delete": True},
+            ALL[:2],
+            id="manager",
+            marks=[TRANSIENT, OLDEST],
+        ),
     ],
 )
 async def test_every_client_works_with_every_server(

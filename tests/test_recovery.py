@@ -5,13 +5,14 @@ import gc
 import logging
 import socket
 import time
+from itertools import cycle, islice
 
 import pytest
 
 import moorline
 from moorline._transport.interface import Queue
 from moorline.testing import Proxy, eventually
-from tests.support.matrix import both_apis, sized
+from tests.support.matrix import both_apis, sized, slow
 from tests.support.tools import Gate, ends_by, in_batches, logged, memory_alarm, recovered
 
 
@@ -36,8 +37,9 @@ def declares(proxy):
     return sum(proxy.sent[name] for name in ("Exchange.Declare", "Queue.Declare", "Queue.Bind"))
 
 
+@pytest.mark.parametrize("rounds", [1_000, slow(10_000)])
 async def test_steady_traffic_sends_no_declare_and_a_reconnect_one_round(
-    connect, proxy, proxy_url, monkeypatch
+    connect, proxy, proxy_url, monkeypatch, rounds
 ):
     # The quarantine has no traffic, and would be asked after on a machine that takes a minute.
     monkeypatch.setattr("moorline._session.checkups._VERIFY_PERIOD", 3600)
@@ -58,8 +60,8 @@ async def test_steady_traffic_sends_no_declare_and_a_reconnect_one_round(
     async with bus.serve(service):
         await traffic(0)
         warm, channels = declares(proxy), proxy.sent["Channel.Open"]
-        await in_batches(10_000, 64, traffic)
-        assert proxy.sent["Basic.Publish"] > 30_000
+        await in_batches(rounds, 64, traffic)
+        assert proxy.sent["Basic.Publish"] > 3 * rounds
         assert (declares(proxy), proxy.sent["Channel.Open"]) == (warm, channels)
         proxy.cut()
         await recovered(bus, 2)
@@ -67,6 +69,7 @@ async def test_steady_traffic_sends_no_declare_and_a_reconnect_one_round(
         assert declares(proxy) == 2 * warm
 
 
+@pytest.mark.each_broker
 async def test_a_deleted_exchange_is_declared_again_on_the_same_connection(
     connect, cluster, moorline_vhost, proxy, proxy_url
 ):
@@ -171,10 +174,13 @@ async def test_an_event_whose_confirm_is_lost_is_sent_again_with_its_id(
         await eventually(lambda: seen == [(id, False), (id, True)])
 
 
+@pytest.mark.own_node
+@sized("restarts", 2, 20)
 async def test_a_forgotten_subscription_comes_back_exactly_once(
-    connect, proxy, proxy_url, raw, gate
+    cluster, connect, proxy, proxy_url, raw, gate, restarts
 ):
-    bus, queue = await connect(proxy_url), "moorline.events.s.wait"
+    """The broker restarts, and does so again in the middle of the recovery."""
+    bus, queue, [node] = await connect(proxy_url), "moorline.events.s.wait", cluster.nodes
 
     async def subscribe():
         service = moorline.Service("s", concurrency=2)
@@ -183,18 +189,20 @@ async def test_a_forgotten_subscription_comes_back_exactly_once(
 
     await subscribe()
     gc.collect()
-    for turn in range(20):  # at each stage of recovery in turn
-        stage = ("Connection.StartOk", "Basic.Qos", "Basic.Consume", "Queue.Bind")[turn % 4]
-        before = proxy.sent[stage]
-        proxy.cut()
-        await eventually(lambda: proxy.sent[stage] > before)  # noqa: B023
-        if turn % 4 == 3:
-            await eventually(bus.health)
-            await asyncio.sleep(1.1)  # a connection that lasts resets the back-off
-    proxy.refuse()
-    await eventually(lambda: not bus.health().subscriptions[queue])
-    assert any(queue in problem for problem in bus.health().problems)
-    proxy.resume()
+    stages = cycle(["Basic.Consume", "Queue.Bind", "Connection.StartOk", "Basic.Qos"])
+
+    async def reach_a_stage_of_recovery(begin):
+        before = proxy.sent[stage := next(stages)]
+        begin()
+        await eventually(lambda: proxy.sent[stage] > before, 120)
+
+    for _ in range(4):
+        await reach_a_stage_of_recovery(proxy.cut)
+    for stop in islice(cycle([node.stop, node.kill, node.kill]), restarts):
+        await asyncio.to_thread(stop)
+        await eventually(lambda: not bus.health().subscriptions[queue])
+        assert any(queue in problem for problem in bus.health().problems)
+        await reach_a_stage_of_recovery(node.launch)
     await eventually(bus.health)
     await in_batches(10, 1, lambda n: bus.publish("e", n))
     await eventually(lambda: raw.holds(queue, ready=10 - 4, consumers=1))
@@ -204,6 +212,7 @@ async def test_a_forgotten_subscription_comes_back_exactly_once(
 
 @both_apis
 @pytest.mark.usefixtures("frequent_checkups")
+@pytest.mark.each_broker
 async def test_a_deleted_queue_is_rebuilt_and_nothing_else_is_touched(
     connect, proxy, proxy_url, service, raw, caplog, monkeypatch
 ):
@@ -220,6 +229,7 @@ async def test_a_deleted_queue_is_rebuilt_and_nothing_else_is_touched(
     assert proxy.sent["Basic.Consume"] <= consumes + 3
 
 
+@pytest.mark.each_broker
 async def test_a_queue_that_comes_back_different_is_reported_until_it_is_mended(
     connect, proxy, proxy_url, service, raw
 ):
@@ -236,6 +246,7 @@ async def test_a_queue_that_comes_back_different_is_reported_until_it_is_mended(
 
 
 @both_apis
+@pytest.mark.each_broker
 async def test_a_reply_survives_a_cut_that_the_broker_does_not_notice(
     connect, bus, proxy, proxy_url, service, gate
 ):
@@ -289,6 +300,7 @@ async def test_a_reply_to_a_caller_that_never_returns_is_given_up(
     assert (worker.health().unconfirmed, logged(caplog, "")) == (0, [])
 
 
+@pytest.mark.each_broker
 async def test_a_reply_lost_with_its_queue_is_replayed_not_rerun(
     connect, bus, proxy, proxy_url, service, gate, raw
 ):
@@ -342,7 +354,7 @@ async def test_an_async_handler_that_blocks_the_loop_is_named_and_survived(conne
     assert bus.health().counters.handled == 2
 
 
-@both_apis
+@pytest.mark.parametrize("api", ["asyncio", slow("blocking")])
 async def test_a_memory_alarm_stops_publishers_with_its_reason_and_no_consumer(
     connect, cluster, proxy_url, gate
 ):
@@ -356,7 +368,7 @@ async def test_a_memory_alarm_stops_publishers_with_its_reason_and_no_consumer(
 
     async with bus.serve(service):
         await in_batches(50, 10, lambda n: bus.publish("e", n))
-        with memory_alarm(cluster.nodes[0]):
+        async with memory_alarm(cluster.nodes[0]):
             assert "memory" in await eventually(lambda: is_blocked(bus))
             assert not bus.health()
             with ends_by(1), pytest.raises(moorline.NotSentTimeout, match="low on memory"):
@@ -373,6 +385,7 @@ async def test_a_memory_alarm_stops_publishers_with_its_reason_and_no_consumer(
     assert bus.health().counters.reconnects == 0
 
 
+@pytest.mark.each_broker
 async def test_a_handler_that_outlasts_the_consumer_timeout_runs_once(
     connect, cluster, proxy_url, gate, raw, caplog
 ):

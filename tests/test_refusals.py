@@ -12,9 +12,11 @@ from moorline._transport.interface import Oversized, Queue
 from moorline._transport.memory import MemorySender
 from moorline.testing import eventually
 from tests.conftest import BROKER_MESSAGE_LIMIT
-from tests.support.matrix import both_apis
+from tests.support.matrix import STRICT, both_apis
 from tests.support.raw import over_amqp10
 from tests.support.tools import ends_by, recovered, waiting_dead
+
+pytestmark = pytest.mark.each_broker
 
 
 @pytest.fixture
@@ -132,8 +134,9 @@ async def test_an_event_with_awkward_headers_is_dead_lettered_once(bus, raw, mon
     assert bus.health().counters.reconnects == 0
 
 
-async def test_everything_works_where_queues_default_to_quorum(connect, cluster, service):
-    vhost = cluster.add_vhost(default_queue_type="quorum")
+@pytest.mark.parametrize("default", ["quorum", pytest.param("classic", marks=STRICT)])
+async def test_everything_works_whatever_queues_default_to(connect, cluster, service, default):
+    vhost = cluster.add_vhost(default_queue_type=default)
     seen = []
     service.on("e", name="h")(lambda: seen.append("event"))
     service.method(lambda: seen.append("broadcast"), name="all")

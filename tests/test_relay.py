@@ -10,7 +10,8 @@ import pytest
 from moorline import _queues
 from moorline._transport.interface import Binding, Exchange
 from moorline.testing import eventually
-from tests.support.matrix import on_database, sized
+from tests.support.databases import KINDS
+from tests.support.matrix import on_database, sized, slow
 from tests.support.stores import (  # noqa: F401
     Subscriber,
     add_all,
@@ -18,8 +19,6 @@ from tests.support.stores import (  # noqa: F401
     outbox_fixture,
     status_when,
 )
-
-pytestmark = pytest.mark.lengthy
 
 EVENTS = Exchange("moorline.events", "topic")
 
@@ -71,6 +70,7 @@ async def test_a_queue_held_full_costs_no_connections_floods_nobody_and_drains(
     assert (proxy.accepted, proxy.peak) == (1, 1)
 
 
+@on_database(slow("sqlite"), "postgresql", slow("mariadb"))
 async def test_what_was_committed_in_an_outage_arrives_and_a_repeat_keeps_its_id(
     connect, proxy, proxy_url, outbox, db, relay, subscriber
 ):
@@ -119,7 +119,16 @@ async def test_a_transaction_that_commits_late_is_not_passed_over(bus, outbox, d
     assert subscriber.got == (["A", "B"] if db.name == "sqlite" else ["B", "A"])
 
 
-@pytest.mark.parametrize("leases", ["kept", "ignored"])
+@pytest.mark.parametrize(
+    ("db_url", "leases"),
+    [
+        *((kind, "kept") for kind in KINDS),
+        slow("sqlite", "ignored"),
+        ("postgresql", "ignored"),
+        slow("mariadb", "ignored"),
+    ],
+    indirect=["db_url"],
+)
 async def test_two_relays_keep_the_order_of_a_key(connect, outbox, subscriber, monkeypatch, leases):
     if leases == "ignored":
         monkeypatch.setattr("moorline.outbox._store.lead", lambda *_: True)
@@ -146,6 +155,7 @@ async def test_a_relay_with_a_broker_takes_over_from_one_without(
             assert second.state == "flowing"
 
 
+@on_database("sqlite", slow("postgresql"), slow("mariadb"))
 @sized("kills", 3, 20)
 async def test_a_relay_that_is_killed_at_random_moments_loses_nothing(
     outbox, db, relay, subscriber, kills

@@ -5,8 +5,6 @@ import gc
 import os
 import threading
 
-import pytest
-
 import moorline
 from moorline import _queues
 from moorline._transport.interface import Binding, Exchange
@@ -14,8 +12,6 @@ from moorline._work import ledger
 from moorline.testing import eventually
 from tests.support.matrix import sized
 from tests.support.tools import in_batches, recovered
-
-pytestmark = pytest.mark.lengthy
 
 
 @sized("scale", 1, 25)

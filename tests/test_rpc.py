@@ -21,7 +21,7 @@ from tests.support.matrix import any_url, everywhere  # noqa: F401
 from tests.support.raw import envelope, opened
 from tests.support.tools import Gate, ends_by, waiting_dead
 
-pytestmark = everywhere
+pytestmark = [everywhere, pytest.mark.oldest_broker]
 
 
 class Colour(enum.Enum):

@@ -12,13 +12,12 @@ from moorline.testing import eventually
 from tests.support.matrix import both_apis, sized
 from tests.support.tools import Gate, ends_by, in_batches, logged
 
-pytestmark = pytest.mark.lengthy
-
 
 def our_threads():
     return {each for each in threading.enumerate() if each.name.startswith("moorline")}
 
 
+@pytest.mark.each_broker
 async def test_sigterm_finishes_what_runs_and_hands_back_the_rest(bus, processes, raw):
     worker = await processes.worker("slow")
     calls = asyncio.gather(*(bus.client("slow", timeout=60).call("hold", n=n) for n in range(12)))

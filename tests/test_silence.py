@@ -238,7 +238,6 @@ def test_a_call_is_asked_for_again_only_well_after_it_was_seen_to_be_taken(steps
             looks += 1
 
 
-@pytest.mark.lengthy
 async def test_a_pause_of_this_process_causes_no_failover(url, processes):
     worker = await processes.worker("shop")
     async with Traffic(url, processes) as traffic:
@@ -277,7 +276,6 @@ async def first_round_trip(url, since):
     return done[0]
 
 
-@pytest.mark.lengthy
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize("fault", ["freeze", "partition"])
 @pytest.mark.parametrize(

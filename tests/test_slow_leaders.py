@@ -13,8 +13,6 @@ from tests.support.sites import between, numbered, running
 from tests.support.tools import Gate, in_batches, receivers
 from tests.support.virtual import URL, in_virtual_time
 
-pytestmark = pytest.mark.lengthy
-
 BLANK = QueueState(ready=0, consumers=0)
 
 
@@ -58,6 +56,7 @@ async def test_a_removal_leaves_a_running_link_alone(link, hold_up):
         assert await links.remove(link) == "its queues, because another runner is on them"
 
 
+@pytest.mark.each_broker
 async def test_dead_letters_are_all_listed(bus, raw, hold_up):
     queue = _queues.dead_letters("s")
     await raw.declare(queue)

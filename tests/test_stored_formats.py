@@ -1,9 +1,13 @@
 """What version 1 leaves on a broker, spelt out, so that no later change can strand it."""
 
+import pytest
+
 import moorline
 from moorline._transport.interface import Queue
 from moorline.testing import eventually
 from tests.support.raw import envelope
+
+pytestmark = pytest.mark.each_broker
 
 
 def quorum(name, onward=None, **more):

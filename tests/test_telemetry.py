@@ -173,7 +173,6 @@ def test_a_collector_serves_any_registry(moorline_blocking_bus):
     assert registry.get_sample_value("moorline_confirmed_total") == 1
 
 
-@pytest.mark.lengthy
 async def test_each_long_running_command_serves_its_status(url, bus, processes, tmp_path):
     (outbox := Outbox(db := f"sqlite:///{tmp_path}/db")).add("nobody", require_subscriber=True)
     outbox.close()

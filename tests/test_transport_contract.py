@@ -24,9 +24,8 @@ from tests.conftest import on_rabbitmq4
 from tests.support.matrix import AMQP10, any_url  # noqa: F401
 from tests.support.raw import dial, send
 
-pytestmark = pytest.mark.parametrize(
-    "transport", ["memory", pytest.param("rabbitmq", marks=pytest.mark.broker), AMQP10]
-)
+RABBITMQ = pytest.param("rabbitmq", marks=[pytest.mark.broker, pytest.mark.each_broker])
+pytestmark = pytest.mark.parametrize("transport", ["memory", RABBITMQ, AMQP10])
 
 X = Exchange("x", "topic")
 

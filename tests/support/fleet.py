@@ -10,6 +10,7 @@ import oslo_messaging
 import pytest
 from oslo_concurrency import lockutils
 
+from tests.conftest import REFUSE_DEPRECATED
 from tests.support import oslo_peer
 
 QUORUM = {"rabbit_quorum_queue": True, "rabbit_transient_quorum_queue": True}
@@ -25,7 +26,8 @@ def transport_url(driver, url):
 class Fleet(ExitStack):
     def __init__(self, url, processes):
         super().__init__()
-        self.url, self.processes, self.options = url, processes, {}
+        self.url, self.processes = url, processes
+        self.options = QUORUM if REFUSE_DEPRECATED else {}
         self._numbers = itertools.count()
         self.threads = 64
         self._transports = []

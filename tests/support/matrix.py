@@ -8,6 +8,13 @@ both_apis = pytest.mark.parametrize("api", ["asyncio", "blocking"])
 #: RabbitMQ 4 over AMQP 1.0.
 AMQP10 = pytest.param("amqp10", marks=[pytest.mark.broker, pytest.mark.amqp10])
 
+#: On RabbitMQ 4 with the refusals of 4.3, also in CI.
+STRICT = [
+    pytest.mark.rabbitmq4,
+    pytest.mark.own_node(strict=True),
+    pytest.mark.xdist_group("strict"),
+]
+
 #: For a module that imports the ``url`` fixture below.
 everywhere = pytest.mark.parametrize(
     ("transport", "api"),
@@ -27,9 +34,16 @@ def any_url(transport, request):
     return request.getfixturevalue("url10" if transport == "amqp10" else "moorline_url")
 
 
-def sized(name, quick, full):
-    """The quick size runs in CI, and the full one in scripts/drill."""
-    return pytest.mark.parametrize(name, [quick, pytest.param(full, marks=pytest.mark.drill)])
+def slow(*values, **options):
+    """A case for ``scripts/test --all``."""
+    return pytest.param(*values, marks=pytest.mark.slow, **options)
+
+
+def sized(name, *sizes):
+    """The first size runs in CI, the last in scripts/drill, and one between them is slow."""
+    quick, *larger, full = sizes
+    cases = [quick, *map(slow, larger), pytest.param(full, marks=pytest.mark.drill)]
+    return pytest.mark.parametrize(name, cases)
 
 
 def on_database(*kinds):

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from contextlib import contextmanager
+from contextlib import asynccontextmanager, contextmanager
 
 from moorline.testing import eventually
 
@@ -63,13 +63,14 @@ async def waiting_dead(bus, service, count):
     return await dead.list()
 
 
-@contextmanager
-def memory_alarm(node):
-    node.raise_alarm()
+@asynccontextmanager
+async def memory_alarm(node):
+    """On the loop, a slow rabbitmqctl would cost the test's connections their heartbeats."""
+    await asyncio.to_thread(node.raise_alarm)
     try:
         yield
     finally:
-        node.clear_alarm()
+        await asyncio.to_thread(node.clear_alarm)
 
 
 def receivers(bus):
