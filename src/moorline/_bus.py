@@ -59,6 +59,8 @@ class Bus:
         except BaseException:
             await self.close()
             raise
+        if not self._layout.stock_peers:
+            session.hold.start()  # by its first event, the broker may have come back empty
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
@@ -94,9 +96,11 @@ class Bus:
         for _, each in addressed:
             session.check_size(each.body)
         deadline = session.loop.time() + self._timeout(timeout)
+        outlasts = timeout is None and tuning.timeout >= tuning.resubscribe_wait
         for route, each in addressed:
+            left = deadline - session.loop.time()
             sending = session.send(
-                route, each, deadline - session.loop.time(), mandatory=require_subscriber
+                route, each, left, mandatory=require_subscriber, outlasts_hold=outlasts
             )
             await (sending if _hooks.tracer is None else _hooks.traced(sending, each, "publish"))
         return str(message.message_id)

@@ -17,6 +17,10 @@ ATTEMPT = PREFIX + "attempt"
 DECLINED = PREFIX + "declined"
 QUARANTINED = PREFIX + "quarantined"
 
+#: Routes an event past watchers. RabbitMQ does not route by a boolean sent over AMQP 1.0.
+MANDATORY = PREFIX + "mandatory"
+IS_MANDATORY = {MANDATORY: "true"}
+
 QUEUE = PREFIX + "queue"
 EXCHANGE = PREFIX + "exchange"
 ROUTING_KEY = PREFIX + "routing-key"

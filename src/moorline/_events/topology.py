@@ -1,23 +1,26 @@
 """The exchange and queues of events. Their names and arguments are a stored format."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-from moorline import _queues
+from moorline import _headers, _queues
 from moorline._ids import new_id
 from moorline._service import EventHandler
+from moorline._session import copies
 from moorline._session.outgoing import Route
 from moorline._session.subscription import Source
-from moorline._transport.interface import Exchange, Feature, Queue, Topology
+from moorline._transport.interface import Binding, Exchange, Feature, Queue, Topology
 
 EXCHANGE = Exchange("moorline.events", "topic")
 # A rejected event has reached the queues with room, and each retry would give them a copy.
-ROUTE = Route(EXCHANGE.name, Topology((EXCHANGE,)), retry_rejected=0)
+ROUTE = Route(EXCHANGE.name, Topology((EXCHANGE,)), retry_rejected=0, held=True, watched=True)
 
 Bind = Callable[[str, Iterable[str]], Topology]
 
-#: A watcher that falls further behind than this misses the oldest events.
-WATCH_BACKLOG = 10_000
+WATCH_PREFIX = "moorline.watch."
+#: A watcher that falls further behind than either misses the oldest events.
+WATCH_BACKLOG, WATCH_BACKLOG_BYTES = 10_000, 64 * 1024 * 1024
+_AFTER_LEASE = 15.0  # a quorum queue expires up to 6 s late
 
 
 def queue_name(service: str, handler: EventHandler) -> str:
@@ -47,10 +50,53 @@ def retry_queue(service: str, handler: EventHandler, milliseconds: int) -> Queue
     )
 
 
-def watch(patterns: Iterable[str], idle: float, bind: Bind) -> Source:
-    queue = _queues.quorum(
-        f"moorline.watch.{new_id()}",
-        _queues.expiring(idle) | {"x-max-length": WATCH_BACKLOG, "x-overflow": "drop-head"},
-    )
+def plain_watch(patterns: Iterable[str], idle: float, bind: Bind) -> Source:
+    """For a broker on which nothing can be declared."""
+    queue = _watch_queue(WATCH_PREFIX + new_id(), idle)
     topology = replace(bind(queue.name, patterns), queues=(queue,))
     return Source(queue.name, topology, private=True, rebind=True)
+
+
+def watch(patterns: Sequence[str], idle: float, bind: Bind, copied: bool) -> tuple[Source, Source]:
+    """A watcher's lease and its queue. ``copied`` is whether it gets its senders' copies.
+
+    ::
+
+        events, copies -> filter -(mandatory)-> sink -(nothing)-> lease
+                            '-(the rest, as its alternate)-> feed -> queue
+
+    A mandatory event thus reaches no queue of the watcher's, which would count as a subscriber.
+
+    A publisher that meets a half-deleted quorum queue is rejected, or on RabbitMQ 3.10 loses its
+    connection. So the lease, which gets no messages, is deleted or expires first, and takes the
+    auto-delete sink and filter along.
+    """
+    name = WATCH_PREFIX + new_id()
+    queue = _watch_queue(name, idle + _AFTER_LEASE)
+    lease = _queues.quorum(f"{name}.lease", _queues.expiring(idle))
+    feed = Exchange(f"{name}.feed", "topic", auto_delete=True)
+    sink = Exchange(f"{name}.sink", "direct", auto_delete=True)
+    filter_ = Exchange(f"{name}.filter", "headers", auto_delete=True, alternate=feed.name)
+    mandatory = {"x-match": "all-with-x", **_headers.IS_MANDATORY}
+    events = bind(filter_.name, patterns)
+    keys = (*patterns, copies.PROBE.routing_key) if copied else ()
+    inlets = (*events.bindings, *(Binding(copies.EXCHANGE.name, filter_.name, k) for k in keys))
+    topology = replace(
+        events,
+        exchanges=(*events.exchanges, *([copies.EXCHANGE] if copied else ()), feed, sink, filter_),
+        queues=(lease, queue),
+        bindings=(
+            Binding(feed.name, queue.name, "#"),
+            Binding(sink.name, lease.name, lease.name),
+            Binding(filter_.name, sink.name, "", mandatory, to_exchange=True),
+            *(replace(each, to_exchange=True) for each in inlets),  # last, once the filter works
+        ),
+    )
+    leased = Topology(queues=(lease,), needs={Feature.MANAGEMENT: "Watch without a lease"})
+    source = Source(name, topology, private=True, rebind=True)
+    return Source(lease.name, leased, private=True), source
+
+
+def _watch_queue(name: str, idle: float) -> Queue:
+    limits = {"x-max-length": WATCH_BACKLOG, "x-max-length-bytes": WATCH_BACKLOG_BYTES}
+    return _queues.quorum(name, _queues.expiring(idle) | limits | {"x-overflow": "drop-head"})

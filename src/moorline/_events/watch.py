@@ -1,14 +1,17 @@
 """Looking at events as they pass, without a subscription."""
 
 import asyncio
+from collections import deque
 from dataclasses import dataclass
 from typing import Any, Self
 
 from moorline import _headers, _json
+from moorline._errors import ConfigError
 from moorline._events import topology
 from moorline._events.dialect import Contents, Dialect
+from moorline._session.copies import PROBE
 from moorline._session.session import Session
-from moorline._session.subscription import Subscription
+from moorline._session.subscription import Source, Subscription
 from moorline._topics import matches
 from moorline._transport.interface import Delivery
 
@@ -32,25 +35,32 @@ class Watch:
         self._dialect = dialect
         self._patterns = patterns
         self._session = session
-        self._source = topology.watch(patterns, session.tuning.idle_queue_expiry, dialect.bind)
-        self._arrived: asyncio.Queue[Delivery | None] = asyncio.Queue()
+        self._idle = session.tuning.idle_queue_expiry
+        self._sources = topology.watch(patterns, self._idle, dialect.bind, dialect.routes_by_name)
+        self._backlog: deque[Delivery] = deque()
+        self._backlog_bytes = 0
+        self._changed = asyncio.Event()
+        self._lease: Subscription | None = None
         self._subscription: Subscription | None = None
 
     async def __aenter__(self) -> Self:
         session = self._session
-        self._subscription = session.subscribe(self._source, self._arrived.put_nowait, _PREFETCH)
-        self._subscription.on_lost = self._discard
-        self._subscription.on_ended = lambda: self._arrived.put_nowait(None)
         try:
+            self._subscription = session.subscribe(await self._take_lease(), self._keep, _PREFETCH)
+            self._subscription.on_ended = self._changed.set
             await session.wait_started(self._subscription, session.start_timeout)
         except BaseException:
-            await self._subscription.close()
+            await self.__aexit__()
             raise
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        if self._subscription is not None:
-            await self._subscription.close()
+        try:
+            if self._lease is not None:
+                await self._lease.close()
+        finally:
+            if self._subscription is not None:
+                await self._subscription.close()
 
     def __aiter__(self) -> Self:
         return self
@@ -58,21 +68,50 @@ class Watch:
     async def __anext__(self) -> Event:
         if self._subscription is None:
             raise RuntimeError("enter the watch first: async with bus.watch(...) as events")
-        while not self._subscription.ended and (delivery := await self._arrived.get()) is not None:
-            delivery.receiver.ack(delivery.tag)
-            message, error = delivery.message, None
-            try:
-                read = self._dialect.read(delivery, self._session.tuning.max_message_size)
-            except _json.Malformed as malformed:
-                read, error = (
-                    Contents(message.routing_key, message.message_id, None),
-                    str(malformed),
-                )
-            if error or any(matches(pattern, read.name) for pattern in self._patterns):
-                key = _headers.text(message.headers, _headers.KEY)
-                return Event(read.name, read.payload, read.id, key, read.headers(message), error)
+        while not self._subscription.ended:
+            if not self._backlog:
+                self._changed.clear()
+                await self._changed.wait()
+            elif (event := self._read(self._take())) is not None:
+                return event
         raise StopAsyncIteration
 
-    def _discard(self) -> None:
-        while not self._arrived.empty():  # the broker will send these again
-            self._arrived.get_nowait()
+    async def _take_lease(self) -> Source:
+        """Returns the source of the events."""
+        session, (lease, source) = self._session, self._sources
+        self._lease = session.lease(lease)
+        try:
+            await session.wait_started(self._lease, session.start_timeout, "start watching")
+        except ConfigError:
+            if (connection := session.consuming.connection) is None or connection.manages:
+                raise
+            return topology.plain_watch(self._patterns, self._idle, self._dialect.bind)
+        return source
+
+    def _keep(self, delivery: Delivery) -> None:
+        """Left unacknowledged, one event would keep all later ones on the broker's disk."""
+        delivery.receiver.ack(delivery.tag)
+        if delivery.message.body or delivery.message.type != PROBE.type:
+            self._backlog.append(delivery)
+            self._backlog_bytes += len(delivery.message.body)
+            self._changed.set()
+        while len(self._backlog) > 1 and (
+            len(self._backlog) > topology.WATCH_BACKLOG
+            or self._backlog_bytes > topology.WATCH_BACKLOG_BYTES
+        ):
+            self._take()
+
+    def _take(self) -> Delivery:
+        self._backlog_bytes -= len(self._backlog[0].message.body)
+        return self._backlog.popleft()
+
+    def _read(self, delivery: Delivery) -> Event | None:
+        message, error = delivery.message, None
+        try:
+            read = self._dialect.read(delivery, self._session.tuning.max_message_size)
+        except _json.Malformed as malformed:
+            read, error = Contents(message.routing_key, message.message_id, None), str(malformed)
+        if not error and not any(matches(pattern, read.name) for pattern in self._patterns):
+            return None
+        key = _headers.text(message.headers, _headers.KEY)
+        return Event(read.name, read.payload, read.id, key, read.headers(message), error)

@@ -23,7 +23,9 @@ from moorline._health import Counters
 from moorline._session import outgoing as decide
 from moorline._session.backoff import Backoff, delay
 from moorline._session.connector import Connector
+from moorline._session.copies import Copies
 from moorline._session.deadlines import Deadlines
+from moorline._session.hold import GRACE, Hold
 from moorline._session.lookout import Lookout
 from moorline._session.outgoing import Outgoing, Route
 from moorline._transport.interface import (
@@ -46,8 +48,17 @@ _CALM = 10.0  # after so long without a rejection, the next changes the sender a
 
 
 class Lane:
-    def __init__(self, route: Route, connector: Connector, counters: Counters) -> None:
+    def __init__(
+        self,
+        route: Route,
+        connector: Connector,
+        counters: Counters,
+        hold: Hold | None = None,
+        copies: Copies | None = None,
+    ) -> None:
         self.route = route
+        self._hold = hold
+        self._copies = copies
         self.lookout = Lookout(connector)
         self._connector = connector
         self._counters = counters
@@ -72,6 +83,11 @@ class Lane:
     def __len__(self) -> int:
         return len(self._pending)
 
+    @property
+    def held_back(self) -> str | None:
+        """Why the flow is stopped on purpose."""
+        return (self._hold and self._hold.reason) or self.lookout.held_back
+
     def submit(self, outgoing: Outgoing) -> None:
         """``outgoing.done`` is called once, by its deadline, unless it is withdrawn."""
         size, pending = len(outgoing.message.body), len(self._pending)
@@ -80,6 +96,8 @@ class Lane:
             error = NotSent(f"{pending} messages are waiting already: {self._why()}")
             outgoing.done(decide.cast_doubt(error) if outgoing.maybe_sent else error)
             return
+        if self._copies is not None and outgoing.mandatory:
+            outgoing.message.headers = (outgoing.message.headers or {}) | _headers.IS_MANDATORY
         self._pending.set(outgoing, outgoing.deadline)
         self._pending_bytes += size
         self._waiting[outgoing] = None
@@ -148,6 +166,8 @@ class Lane:
             lasted = 0.0
             try:
                 connection = await self._connector.wait_connected()
+                if self._hold is not None:  # one begins only with a new connection
+                    await self._hold.wait_released(connection)
                 await self._declare(connection)
                 sender = await self._open(connection)
                 started = self._loop.time()
@@ -171,6 +191,8 @@ class Lane:
         if topology is not None and declared_on is not connection and not resumes:
             async with self._connector.attempt(connection, self.lookout.tries):
                 await connection.declare(topology)
+            if self._hold is not None:
+                self._hold.exchange = self.route.exchange
         self._declared_on = connection
 
     async def _open(self, connection: Connection) -> Sender:
@@ -255,6 +277,8 @@ class Lane:
             self._suspects -= 1
         if outcome is Outcome.ACCEPTED:
             self._counters.confirmed += 1
+            if self._copies is not None and outgoing.mandatory:
+                self._copies.add(outgoing.message)
             self._finish(outgoing, None)
         elif isinstance(outcome, Refused):
             self._finish(outgoing, decide.refused(outcome, outgoing.message))
@@ -333,15 +357,19 @@ class Lane:
         return flying[0] if isinstance(fault, Refused) and len(flying) == 1 else None
 
     def _expire(self, outgoing: Outgoing) -> None:
-        self._finish(outgoing, self.overdue(outgoing))
+        end = self._hold.until if self._hold and outgoing.outlasts_hold else math.inf
+        if end - GRACE < outgoing.deadline < end + GRACE:
+            outgoing.deadline = end + GRACE
+            self._pending.set(outgoing, outgoing.deadline)
+        else:
+            self._finish(outgoing, self.overdue(outgoing))
 
     def _finish(self, outgoing: Outgoing, error: MoorlineError | None) -> None:
         if self.withdraw(outgoing):
             outgoing.done(decide.cast_doubt(error) if error and outgoing.maybe_sent else error)
 
     def _why(self) -> str:
-        held_back = self.lookout.held_back
-        held_back = held_back and f"the broker has stopped the flow: {held_back}"
+        held_back = self.held_back and f"the broker has stopped the flow: {self.held_back}"
         return (
             self._connector.trouble or held_back or self._trouble or "the broker is slow to answer"
         )

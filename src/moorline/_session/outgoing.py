@@ -40,6 +40,8 @@ class Route:
     retry_rejected: float | None = 1.0
     partial_rejections: bool = False  # a rejected message counts as possibly sent
     limited: bool = True  # on what may wait to be confirmed. If not, its senders see to that.
+    held: bool = False  # it waits after the broker has come back empty
+    watched: bool = False  # a mandatory message is routed past watchers, who get a copy later
 
     @property
     def exchange(self) -> str:
@@ -55,6 +57,7 @@ class Outgoing:
     perishable: bool = False  # the broker is to drop it at the deadline
     maybe_sent: bool = False  # an earlier write may have reached a queue
     resend: bool = True  # even then: its receivers heed the mark, or do not mind a copy
+    outlasts_hold: bool = False  # its deadline gives way, if that falls at the end of a hold
     refusals: int = 0
     first_refused: float = 0.0
 

@@ -22,6 +22,8 @@ from moorline._errors import (
 from moorline._health import Counters, Health
 from moorline._session.checkups import Checkups
 from moorline._session.connector import CLOSE_TIMEOUT, Connector
+from moorline._session.copies import Copies
+from moorline._session.hold import Hold
 from moorline._session.lane import Lane
 from moorline._session.outgoing import Outgoing, Route
 from moorline._session.subscription import Source, Subscription
@@ -50,6 +52,9 @@ class Session:
         )
         self.publishing.on_unblocked = self._pump
         self.publishing.on_silent = self.consuming.on_silent = self._leave
+        self.hold = Hold(self.publishing, self.supervisor, self.tuning.resubscribe_wait)
+        self.copies = Copies(self.publishing, self.supervisor)
+        self._leases: list[Subscription] = []
         self._lanes: dict[str, tuple[Lane, asyncio.Task[None]]] = {}
         self._subscriptions: list[Subscription] = []
 
@@ -57,7 +62,7 @@ class Session:
     def blocked(self) -> str | None:
         """Why the broker takes nothing more, on the connection or on one of its lanes."""
         connection = self.publishing.connection
-        held_back = (lane.lookout.held_back for lane, _ in self._lanes.values())
+        held_back = (lane.held_back for lane, _ in self._lanes.values())
         return (connection.blocked if connection else None) or next(filter(None, held_back), None)
 
     @property
@@ -74,7 +79,8 @@ class Session:
                 idle, task = self._lanes.pop(name)
                 idle.close()
                 task.cancel()
-        lane = Lane(route, self.publishing, self.counters)
+        hold, copies = self.hold if route.held else None, self.copies if route.watched else None
+        lane = Lane(route, self.publishing, self.counters, hold, copies)
         self._lanes[route.name] = lane, self.supervisor.start(f"lane {route.name}", lane.run)
         return lane
 
@@ -86,6 +92,7 @@ class Session:
         *,
         mandatory: bool = True,
         resend: bool = True,
+        outlasts_hold: bool = False,
     ) -> None:
         """Return once the broker has confirmed it. Cancelled, it may or may not have been sent."""
         outcome: asyncio.Future[MoorlineError | None] = self.loop.create_future()
@@ -95,6 +102,7 @@ class Session:
                 outcome.set_result(error)
 
         outgoing = Outgoing(message, self.loop.time() + timeout, done, mandatory, resend=resend)
+        outgoing.outlasts_hold = outlasts_hold
         lane = self.lane(route)
         lane.submit(outgoing)
         try:
@@ -134,6 +142,14 @@ class Session:
         self._subscriptions = [*self._live_subscriptions(), subscription]
         subscription.start(self.supervisor)
         return subscription
+
+    def lease(self, source: Source) -> Subscription:
+        """Keep an empty queue from expiring. At the close, it goes before the subscriptions."""
+        self.check_open()
+        lease = Subscription(self.consuming, source, lambda each: each.receiver.ack(each.tag), 1)
+        self._leases = [*(each for each in self._leases if not each.ended), lease]
+        lease.start(self.supervisor)
+        return lease
 
     async def wait_started(
         self, subscription: Subscription, timeout: float, purpose: str | None = None
@@ -191,16 +207,21 @@ class Session:
                 async with asyncio.timeout(0 if self.publishing.trouble else CLOSE_TIMEOUT):
                     for lane, _ in list(self._lanes.values()):
                         await lane.wait_empty()
+                    await self.copies.flush()
         finally:
             self.closed = True
             lanes, self._lanes = self._lanes, {}
             for lane, _ in lanes.values():
                 lane.close()
             try:
-                await asyncio.gather(*(each.close() for each in self._live_subscriptions()))
+                await asyncio.gather(self.hold.close(), self._close_subscriptions())
             finally:
                 await self.supervisor.stop()
                 await self._connections.stop()
+
+    async def _close_subscriptions(self) -> None:
+        for group in (self._leases, self._subscriptions):
+            await asyncio.gather(*(each.close() for each in group if not each.ended))
 
     def _live_subscriptions(self) -> list[Subscription]:
         return [each for each in self._subscriptions if not each.ended]

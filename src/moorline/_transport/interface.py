@@ -88,8 +88,14 @@ class Exchange:
     name: str
     kind: Literal["topic", "fanout", "direct", "headers"]
     durable: bool = True
-    auto_delete: bool = False
+    auto_delete: bool = False  # it goes with the last binding that it is the source of
     if_missing: bool = False  # it belongs to others, and is taken as it is found
+    passive: bool = False  # it is only looked for: declaring raises NotFound if it is missing
+    alternate: str | None = None  # the exchange for what matches none of this one's bindings
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return {"alternate-exchange": self.alternate} if self.alternate else {}
 
 
 @dataclass(frozen=True, slots=True)
@@ -106,6 +112,7 @@ class Binding:
     queue: str
     key: str
     arguments: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    to_exchange: bool = False  # ``queue`` names another exchange
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -57,6 +57,12 @@ class MemoryBroker:
     def start(self) -> None:
         self._running = True
 
+    def wipe(self) -> None:
+        """Drop every connection and come back empty, as a broker that has lost its data does."""
+        with self._state.lock:
+            self.disconnect()
+            self._state.clear()
+
     def block(self, reason: str = "low on memory") -> None:
         """Raise a resource alarm: connections that publish are held until ``unblock()``."""
         self._blocked = reason
@@ -113,7 +119,7 @@ class MemoryConnection:
 
     async def unbind(self, binding: Binding) -> None:
         with self.state() as (state, _):
-            state.bindings.pop(binding, None)
+            state.unbind(lambda each: each == binding)
 
     async def inspect(self, queue: str) -> QueueState:
         with self.state() as (state, _):

@@ -10,8 +10,9 @@ import math
 import threading
 from bisect import bisect
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import chain
 
 from msgspec.structs import replace
 
@@ -73,12 +74,19 @@ class _Queue:
 class Broker:
     def __init__(self) -> None:
         self.lock = threading.RLock()
+        self.clear()
+
+    def clear(self) -> None:
         self.exchanges: dict[str, Exchange] = {}
         self.queues: dict[str, _Queue] = {}
         self.bindings: dict[Binding, None] = {}
+        self.exchange_bindings: dict[Binding, None] = {}
 
     def declare(self, topology: Topology, now: float) -> None:
         for exchange in topology.exchanges:
+            if exchange.passive:
+                self._exchange(exchange.name)
+                continue
             existing = self.exchanges.setdefault(
                 exchange.name, dataclasses.replace(exchange, if_missing=False)
             )
@@ -90,8 +98,21 @@ class Broker:
             queue.last_used = now
         for binding in topology.bindings:
             self._exchange(binding.exchange)
-            self.queue(binding.queue)
-            self.bindings[binding] = None
+            if binding.to_exchange:
+                self._exchange(binding.queue)
+                self.exchange_bindings[binding] = None
+            else:
+                self.queue(binding.queue)
+                self.bindings[binding] = None
+
+    def unbind(self, unwanted: Callable[[Binding], bool]) -> None:
+        removed = list(filter(unwanted, self._all_bindings()))
+        for binding in removed:
+            del (self.exchange_bindings if binding.to_exchange else self.bindings)[binding]
+        for name in dict.fromkeys(binding.exchange for binding in removed):
+            unused = all(binding.exchange != name for binding in self._all_bindings())
+            if unused and name in self.exchanges and self.exchanges[name].auto_delete:
+                self.delete_exchange(name)
 
     def queue(self, name: str) -> _Queue:
         if name not in self.queues:
@@ -100,7 +121,7 @@ class Broker:
 
     def delete(self, name: str) -> None:
         if (queue := self.queues.pop(name, None)) is not None:
-            self.bindings = {binding: None for binding in self.bindings if binding.queue != name}
+            self.unbind(lambda each: each.queue == name and not each.to_exchange)
             for consumer in list(queue.consumers):
                 consumer.evict(
                     Cancelled("the broker cancelled the consumer: the queue was deleted")
@@ -108,7 +129,7 @@ class Broker:
 
     def delete_exchange(self, name: str) -> None:
         self.exchanges.pop(name, None)
-        self.bindings = {binding: None for binding in self.bindings if binding.exchange != name}
+        self.unbind(lambda each: each.exchange == name or (each.to_exchange and each.queue == name))
 
     def publish(self, message: Message, mandatory: bool, now: float) -> Outcome:
         queues = self._route(message)
@@ -179,18 +200,24 @@ class Broker:
         key = message.routing_key
         if not message.exchange:
             return [self.queues[key]] if key in self.queues else []
-        kind = self._exchange(message.exchange).kind
-        names = [
-            bound.queue
-            for bound in self.bindings
-            if bound.exchange == message.exchange
-            and (
-                kind == "fanout"
-                or bound.key == key
-                or (kind == "topic" and matches(bound.key, key))
-            )
-        ]
-        return [self.queues[name] for name in dict.fromkeys(names)]
+        reached = [self._exchange(message.exchange)]
+        queues: dict[str, _Queue] = {}
+        for exchange in reached:  # which grows
+            taken = [
+                bound
+                for bound in self._all_bindings()
+                if bound.exchange == exchange.name and _takes(exchange, bound, message)
+            ]
+            for name in (
+                [b.queue for b in taken if b.to_exchange] if taken else [exchange.alternate]
+            ):
+                if name in self.exchanges and self.exchanges[name] not in reached:
+                    reached.append(self.exchanges[name])
+            queues |= {b.queue: self.queues[b.queue] for b in taken if not b.to_exchange}
+        return list(queues.values())
+
+    def _all_bindings(self) -> Iterator[Binding]:
+        return chain(self.bindings, self.exchange_bindings)
 
     def _dispatch(self, queue: _Queue, now: float) -> None:
         while queue.ready:
@@ -224,6 +251,20 @@ class Broker:
             headers = {**(message.headers or {}), "x-death": [death]}
             onward = replace(message, exchange=exchange, routing_key=key, headers=headers)
             self.publish(replace(onward, expiration=None), False, now)
+
+
+def _takes(exchange: Exchange, binding: Binding, message: Message) -> bool:
+    if exchange.kind == "headers":
+        wanted = dict(binding.arguments)
+        mode, _, with_x = wanted.pop("x-match", "all").partition("-")
+        return (any if mode == "any" else all)(
+            message.header(name) == value
+            for name, value in wanted.items()
+            if with_x or not name.startswith("x-")
+        )
+    if exchange.kind == "topic":
+        return matches(binding.key, message.routing_key)
+    return exchange.kind == "fanout" or binding.key == message.routing_key
 
 
 def _significant(queue: Queue) -> Queue:

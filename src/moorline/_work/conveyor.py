@@ -29,6 +29,8 @@ class Conveyor(ABC, Generic[Row]):
         self._pumping = False
         self._pauses: dict[str, float] = {}
         self._timers: dict[str, asyncio.TimerHandle] = {}
+        if route.held:
+            session.hold.start()  # by its first row, the broker may have come back empty
 
     @abstractmethod
     def _send(self, row: Row) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from moorline import _management
+from moorline._events.topology import WATCH_PREFIX
 from moorline._session.subscription import Source, Subscription
 from moorline._settings import Endpoint
 from moorline._transport.interface import Exchange, Fault, Topology
@@ -20,6 +21,7 @@ FOLLOW_INTERVAL = 2.0
 
 
 class _Listed(msgspec.Struct):
+    destination: str
     routing_key: str
     arguments: dict[str, Any]
 
@@ -103,9 +105,10 @@ class ExchangeTurn(Turn):
 def _bindings_of(link: Link, downstream: Endpoint) -> list[_Listed]:
     path = "exchanges", downstream.vhost, link.target, "bindings", "source"
     try:
-        return _management.get(link.management_urls, downstream, list[_Listed], *path)
+        found = _management.get(link.management_urls, downstream, list[_Listed], *path)
     except Fault as fault:
         raise Fault(f"cannot follow the downstream's bindings ({fault})") from None
+    return [each for each in found if not each.destination.startswith(WATCH_PREFIX)]
 
 
 def _without(these: list[Bound], those: list[Bound]) -> list[Bound]:

@@ -15,10 +15,11 @@ from moorline._errors import (
     TooLarge,
     Undeliverable,
 )
+from moorline._events.topology import EXCHANGE
 from moorline._session.backoff import LONGEST
 from moorline._session.outgoing import Outgoing, Route, cause_of
 from moorline._session.session import Session
-from moorline._transport.interface import Delivery, Exchange, Feature, Topology
+from moorline._transport.interface import Delivery, Exchange, Feature, Message, Topology
 from moorline._work.conveyor import Conveyor
 from moorline._work.failures import clip
 from moorline._work.scheduler import Job
@@ -60,8 +61,12 @@ class Forwarder(Conveyor[_Transfer]):
         self, link: Link, down: Session, settler: Settler, source: str, record: Record
     ) -> None:
         self.topology = _downstream(link)
+        events = bool(link.exchange) and link.target == EXCHANGE.name
+        watched = events and link.unroutable == "park"
         # Retries are ours to make: each must show in the hop record, and may reach other queues.
-        route = Route("link", self.topology if link.exchange else None, 0, None)
+        route = Route(
+            "link", self.topology if link.exchange else None, 0, None, held=events, watched=watched
+        )
         super().__init__(down, route, LONGEST)
         self.in_hand = 0
         self._link = link
@@ -105,7 +110,7 @@ class Forwarder(Conveyor[_Transfer]):
             await self._changed.wait()
 
     def _send(self, transfer: _Transfer) -> None:
-        link, message, (upstream, downstream) = self._link, transfer.delivery.message, self._sites
+        link, message, downstream = self._link, transfer.delivery.message, self._sites[1]
         if transfer.delivery.defect is not None:
             self._landed(
                 transfer, InvalidMessage(f"its headers cannot be read: {transfer.delivery.defect}")
@@ -113,12 +118,16 @@ class Forwarder(Conveyor[_Transfer]):
         elif link.exchange and not _hops.should_forward(message, link.max_hops, downstream):
             self._skip(transfer)
         else:
-            onward = self._rewrite(message, upstream, link.source, link.target, transfer.tried)
+            onward = self._onward(transfer)
             deadline = self._session.loop.time() + self._session.tuning.timeout
             landed = partial(self._landed, transfer)
             self._submit(
                 transfer, Outgoing(onward, deadline, landed, self._mandatory, resend=False)
             )
+
+    def _onward(self, transfer: _Transfer) -> Message:
+        link, message = self._link, transfer.delivery.message
+        return self._rewrite(message, self._sites[0], link.source, link.target, transfer.tried)
 
     def _conclude(self, transfer: _Transfer, error: MoorlineError | None) -> None:
         if error is None:
@@ -143,6 +152,8 @@ class Forwarder(Conveyor[_Transfer]):
             if reason != self._record.last_error:
                 log.warning("link %r is parking messages: %r", self._link.name, clip(reason))
             complain(self._record, reason)
+            if self._route.watched and isinstance(cause, Undeliverable):
+                self._session.copies.add(self._onward(transfer))  # it did reach the exchange
             self._settler.dead_letter(Job(transfer.delivery), self._source, reason, quietly=True)
             self._done(transfer)
         else:

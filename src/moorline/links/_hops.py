@@ -12,8 +12,8 @@ from moorline._work.settler import routing_key_of
 
 _BOUND_FROM = "x-bound-from"
 
-# What the upstream queue, and a stay among the parked, added to a message.
-_COUNTS = ("x-delivery-count", "x-acquired-count")
+# What held only upstream, and what a stay among the parked added to a message.
+_LOCAL = ("x-delivery-count", "x-acquired-count", _headers.MANDATORY)
 _PARKING = (
     _headers.FORMAT,
     _headers.QUEUE,
@@ -99,6 +99,6 @@ def propagate(
 
 def _own_headers(message: Message, replayed: bool) -> dict[str, Any]:
     headers = dict(message.headers or ())
-    for name in _COUNTS + _PARKING if replayed else _COUNTS:
+    for name in _LOCAL + _PARKING if replayed else _LOCAL:
         headers.pop(name, None)
     return headers

@@ -6,6 +6,7 @@ the relay to write down.
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from moorline import _headers, _json
@@ -18,7 +19,7 @@ from moorline._errors import (
     Undeliverable,
 )
 from moorline._events import topology
-from moorline._session.outgoing import Outgoing, Route, cause_of
+from moorline._session.outgoing import Outgoing, cause_of
 from moorline._session.session import Session
 from moorline._transport.interface import Message
 from moorline._work.conveyor import Conveyor
@@ -27,7 +28,7 @@ from moorline.outbox._store import Row
 log = logging.getLogger("moorline")
 
 # The lane must not retry by itself: each retry gives the other subscribers a copy.
-_ROUTE = Route("outbox", topology.ROUTE.topology, retry_returned=None, retry_rejected=None)
+_ROUTE = replace(topology.ROUTE, name="outbox", retry_returned=None, retry_rejected=None)
 _MAX_PROBES = 100
 _as_headers = _json.converter(dict[str, str | int | bool], "headers")
 

@@ -1,6 +1,7 @@
 """AMQP 0-9-1 connections."""
 
 import asyncio
+import logging
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from typing import Any
@@ -12,7 +13,7 @@ from moorline._settings import Endpoint
 from moorline._transport import sockets
 from moorline._transport.amqp091.channels import Channel, Receiver, Sender
 from moorline._transport.amqp091.faults import translate, translate_opening
-from moorline._transport.amqp091.stream import Stream
+from moorline._transport.amqp091.stream import RawChannel, Stream
 from moorline._transport.interface import (
     Binding,
     Connection,
@@ -22,6 +23,17 @@ from moorline._transport.interface import (
     Refused,
     Topology,
 )
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """pika warns of each "not found", which on our channels may be just the answer to a look."""
+    match record.args:
+        case (pika.spec.NOT_FOUND, _, RawChannel()):
+            return False
+    return True
+
+
+logging.getLogger("pika.channel").addFilter(_is_news)
 
 
 async def dial(endpoint: Endpoint) -> Connection:
@@ -83,8 +95,10 @@ class PikaConnection:
                     channel.raw.exchange_declare,
                     exchange.name,
                     exchange.kind,
+                    passive=exchange.passive,
                     durable=exchange.durable,
                     auto_delete=exchange.auto_delete,
+                    arguments=exchange.arguments,
                 )
             for queue in topology.queues:
                 await channel.request(
@@ -96,7 +110,7 @@ class PikaConnection:
                 )
             for bind in topology.bindings:
                 await channel.request(
-                    channel.raw.queue_bind,
+                    channel.raw.exchange_bind if bind.to_exchange else channel.raw.queue_bind,
                     bind.queue,
                     bind.exchange,
                     bind.key,
@@ -112,8 +126,9 @@ class PikaConnection:
 
     async def unbind(self, binding: Binding) -> None:
         async with self._channel() as channel:
-            where = binding.queue, binding.exchange, binding.key
-            await channel.request(channel.raw.queue_unbind, *where, dict(binding.arguments))
+            raw, where = channel.raw, (binding.queue, binding.exchange, binding.key)
+            unbind = raw.exchange_unbind if binding.to_exchange else raw.queue_unbind
+            await channel.request(unbind, *where, dict(binding.arguments))
 
     async def inspect(self, queue: str) -> QueueState:
         async with self._channel() as channel:

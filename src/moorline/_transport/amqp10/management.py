@@ -4,7 +4,7 @@ import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, urlencode
 
 import proton
 
@@ -55,18 +55,20 @@ class RabbitMQ(Broker):
                 body: dict[str, object] = {**attributes, "arguments": dict(queue.arguments)}
                 await job.request("PUT", _path("queues", queue.name), body)
             for binding in topology.bindings:
+                destination = "destination_exchange" if binding.to_exchange else "destination_queue"
                 body = {
                     "source": binding.exchange,
-                    "destination_queue": binding.queue,
+                    destination: binding.queue,
                     "binding_key": binding.key,
                     "arguments": values.typed(dict(binding.arguments)),
                 }
                 await job.request("POST", "/bindings", body)
 
     async def unbind(self, binding: Binding) -> None:
-        parts = (quote(each, safe="") for each in (binding.exchange, binding.queue, binding.key))
+        destination = "dste" if binding.to_exchange else "dstq"
+        query = {"src": binding.exchange, destination: binding.queue, "key": binding.key}
         async with self._job() as job:
-            for found in await job.request("GET", "/bindings?src={}&dstq={}&key={}".format(*parts)):
+            for found in await job.request("GET", f"/bindings?{urlencode(query, quote_via=quote)}"):
                 if found["arguments"] == binding.arguments:
                     await job.request("DELETE", found["location"])
 
@@ -123,8 +125,13 @@ class _Job(Channel):
 
 
 async def _declare_exchange(job: _Job, exchange: Exchange) -> None:
-    body = {"type": exchange.kind, "durable": exchange.durable, "auto_delete": exchange.auto_delete}
-    await job.request("PUT", _path("exchanges", exchange.name), body)
+    path = _path("exchanges", exchange.name)
+    if exchange.passive:  # the management link has no such request
+        await job.probe(Node(path))
+    else:
+        attributes = {"durable": exchange.durable, "auto_delete": exchange.auto_delete}
+        body = {"type": exchange.kind, **attributes, "arguments": exchange.arguments}
+        await job.request("PUT", path, body)
 
 
 def _fault(status: int, text: str) -> Fault:
