@@ -44,11 +44,11 @@ def database(db_url):
 def old(old_process, broker):
     """A process that runs the release. It depends on the broker so as to close before it."""
     yield old_process
-    old_process.ask(None, "close")
+    old_process.reset()
 
 
 @pytest.fixture
 def new(new_process, broker):
     """A process that runs today's code."""
     yield new_process
-    new_process.ask(None, "close")
+    new_process.reset()

@@ -31,7 +31,7 @@ def main(release):
             if not file.exists():
                 with ExitStack() as step:
                     hosts = [step.enter_context(Broker(cluster)) for _ in range(brokers)]
-                    step.callback(process.ask, None, "close")
+                    step.callback(process.reset)
                     found = {"frozen_at": int(time.time())} | scenario(process, *hosts, *given)
                 text = json.dumps(found, indent=1, ensure_ascii=False)
                 for place, stand_in in places.items():

@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+import moorline
+
 RELEASES = {"0.1.0": "d168cdc67dc46763fb35067a0b4df8aa089602cf"}
 
 HERE = Path(__file__).resolve().parent
@@ -38,21 +40,29 @@ def running(installed=None):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen([sys.executable, "-P", HERE / "app.py"], env=env, **pipes) as child:
         try:
-            yield (process := Process(child))
-            files = process.ask(None, "files")
-            assert all(Path(each).is_relative_to(installed or "/") for each in files), files
+            process = Process(child, installed or Path(moorline.__file__).resolve().parents[1])
+            process.reset()
+            yield process
         finally:
             child.kill()
 
 
 class Process:
-    def __init__(self, child):
+    def __init__(self, child, source):
         self._child = child
+        self._source = source
         self._asked = 0
 
     def connect(self, url, **options):
         """A new ``App`` in this process, with a bus of its own."""
         return Remote(self, self.ask(None, "connect", url, **options))
+
+    def reset(self):
+        """Close every ``App``, and check that no module so far came from another version."""
+        self.ask(None, "close")
+        files = {Path(each).resolve() for each in self.ask(None, "files")}
+        strays = [each for each in files if not each.is_relative_to(self._source)]
+        assert not strays, f"it should run the code in {self._source}"
 
     def ask(self, app, command, /, *args, **kwargs):
         self._asked += 1

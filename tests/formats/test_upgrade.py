@@ -38,7 +38,7 @@ def test_nothing_is_lost_or_run_twice(way, downstream, old, new, broker, databas
     scenarios.fill_outbox(first, broker, database)
     scenarios.fill_link(before, broker, downstream)
     letters = before.dead_letters()
-    first.ask(None, "close")
+    first.reset()
 
     after = second.connect(broker.url)
     after.repair()
