@@ -46,7 +46,6 @@ def test_each_version_calls_casts_broadcasts_and_publishes_to_each(old, new, bro
 
 
 @on_postgresql
-@pytest.mark.any_broker
 def test_a_shared_inbox_runs_nothing_twice(proxy, pair, broker, database):
     """One worker is cut off from the broker, and the other gets copies of all that it took."""
     first = pair[0].connect(broker.cluster.url_for(proxy.address, vhost=broker.vhost))
@@ -116,7 +115,6 @@ def test_a_rolling_upgrade_under_load_fails_no_call_and_loses_nothing(old, new, 
 
 
 @on_postgresql
-@pytest.mark.any_broker
 def test_a_relay_sends_the_other_versions_rows_and_hands_over_to_it(pair, broker, database):
     first, second = (process.connect(broker.url) for process in pair)
     for app in (first, second):

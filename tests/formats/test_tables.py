@@ -7,8 +7,6 @@ from tests.formats.broker import opened, resent, wait_for
 from tests.formats.literals import assert_matches, load
 from tests.formats.scenarios import DEAD, odd_event, reply_to
 
-pytestmark = pytest.mark.any_broker
-
 
 def messages(release):
     return load(release, "serving") | load(release, "sending")
