@@ -151,8 +151,8 @@ class Database:
 
     def _refresh(self) -> None:
         self._leave_parent()
-        if self.file is not None and self.file.replaced():
-            self._engine.dispose()
+        if self.file is not None:
+            self.file.check(on_replaced=self._engine.dispose)
 
     def _leave_parent(self) -> None:
         """By process id, since a fork that is made in C runs none of Python's hooks."""

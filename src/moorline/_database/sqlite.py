@@ -1,6 +1,7 @@
 """What SQLite and its driver leave to their user."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
@@ -22,8 +23,8 @@ class File:
         self.inode: Inode | None = None
         self._log: Inode | None = None
 
-    def replaced(self) -> bool:
-        """Whether there is another file than last time. Raises if there is none fit to open."""
+    def check(self, on_replaced: Callable[[], None]) -> None:
+        """Look whether it is the same file as last time. Raises if there is none fit to open."""
         # The log first: if the file is still the same afterwards, the log was that file's.
         log, inode = _inode(self.path + "-wal"), _inode(self.path)
         replaced = self.inode not in (None, inode)
@@ -34,8 +35,9 @@ class File:
                 f"the database {self.path} has been replaced, but the old one's -wal file is "
                 "still there and would corrupt it. Move the -wal and -shm files away"
             )
+        if replaced:
+            on_replaced()  # first, so that no other thread finds all well meanwhile
         self.inode, self._log = inode, log
-        return replaced
 
 
 def _inode(path: str) -> Inode | None:

@@ -19,6 +19,8 @@ from moorline._work.once import NotRun
 
 SWEEP_BATCH = 500
 
+_Milliseconds = int | sa.ColumnElement[int]
+
 
 def define_tables(metadata: sa.MetaData) -> None:
     """Add the inbox's tables to an application's metadata, for Alembic to create."""
@@ -63,10 +65,9 @@ class Claim:
 
     @property
     def expiry(self) -> sa.ColumnElement[int]:
-        expiry = from_now(self.keep)
         if not self.kept_until:
-            return expiry
-        return sa.case((expiry > self.kept_until, expiry), else_=self.kept_until)
+            return from_now(self.keep)
+        return _expiry(int(self.keep * 1000), self.kept_until)
 
 
 def take(db: sa.Connection, claim: Claim, rerunnable: bool) -> bytes | NotRun | None:
@@ -114,11 +115,11 @@ def try_lock(db: sa.Connection, claim: Claim) -> bool:
 
 def finish(db: sa.Connection, claim: Claim, outcome: bytes | None) -> None:
     """Store the outcome. With none, give the claim up."""
-    ours = _unfinished(claim.id, claim.token)
     if outcome is None:
-        db.execute(sa.delete(_CLAIMS).where(ours))
-    else:
-        db.execute(sa.update(_CLAIMS).where(ours).values(outcome=outcome, expires_at=claim.expiry))
+        db.execute(sa.delete(_CLAIMS).where(_unfinished(claim.id, claim.token)))
+        return
+    times = {"keep": int(claim.keep * 1000), "kept_until": claim.kept_until}
+    db.execute(_FINISH, {"claim": claim.id, "ours": claim.token, "outcome": outcome, **times})
 
 
 def finish_failed(db: sa.Connection, claim: Claim, failure: bytes) -> bytes:
@@ -157,5 +158,22 @@ def sweep(db: sa.Connection) -> bool:
     return more
 
 
-def _unfinished(id: str, token: str) -> sa.ColumnElement[bool]:
+def _expiry(keep: _Milliseconds, kept_until: _Milliseconds) -> sa.ColumnElement[int]:
+    return sa.case((NOW + keep > kept_until, NOW + keep), else_=kept_until)
+
+
+def _unfinished(id: object, token: object) -> sa.ColumnElement[bool]:
     return (_CLAIMS.c.id == id) & (_CLAIMS.c.token == token) & _CLAIMS.c.outcome.is_(None)
+
+
+# Built once, since building it takes longer than running it.
+_FINISH = (
+    sa.update(_CLAIMS)
+    .where(_unfinished(sa.bindparam("claim"), sa.bindparam("ours")))
+    .values(
+        expires_at=_expiry(
+            sa.bindparam("keep", type_=sa.BigInteger),
+            sa.bindparam("kept_until", type_=sa.BigInteger),
+        )
+    )
+)
