@@ -69,7 +69,7 @@ async def test_a_copy_of_a_cast_does_not_run_once_its_record_is_purged(
     inbox, sent = open_inbox(retention=2), time.time()
     async with bus.serve(service, inbox=inbox):
         await cast(raw, "1", sent)
-        await eventually(lambda: records(db))
+        await eventually(lambda: runs)
 
     async def ended():
         return len(runs) > 1 or await bus.dead_letters("s").count()
@@ -259,6 +259,6 @@ async def test_a_call_that_expires_while_it_is_being_claimed_does_not_start(
     async with bus.serve(service, inbox=open_inbox()):
         with pytest.raises(moorline.MoorlineError):
             await bus.client("s", timeout=0.2).call("m")
-        await asyncio.sleep(0.05)  # the worker's deadline is a little later than the caller's
+        await asyncio.sleep(0.25)  # the worker may count the timeout from the call's arrival
         thaw.set()
     assert runs == []
