@@ -29,8 +29,8 @@ _ABANDONED = "a worker died, or lost the inbox, while it held this request, and 
 
 class Responder(Reception):
     def __init__(self, service: Service, crew: Crew, layout: Layout) -> None:
-        super().__init__(crew.session, crew.settler, layout)
         dispatch.check_results(service)
+        super().__init__(crew.session, crew.settler, layout)
         self.scheduler: Scheduler[RequestJob] = Scheduler(
             service.name, service.intake.concurrency, self._start, lambda job: job.method.name
         )
