@@ -28,14 +28,14 @@ async def test_a_loop_that_is_held_up_while_dialling_does_not_blame_the_broker(p
 
 
 @pytest.mark.parametrize("patch", ["eventlet.monkey_patch", "gevent.monkey.patch_all"])
-async def test_green_threads_work_with_over_a_thousand_open_files(processes, patch):
+async def test_green_threads_work_with_over_a_thousand_open_files(processes, url, patch):
     process = processes.script(f"""
         import {patch.rpartition(".")[0]}
         {patch}()
         import os, resource, moorline
         resource.setrlimit(resource.RLIMIT_NOFILE, (2000, 2000))
         files = [os.open(os.devnull, os.O_RDONLY) for _ in range(1100)]
-        with moorline.blocking.connect() as bus:
+        with moorline.blocking.connect({url.replace("127.0.0.1", "localhost")!r}) as bus:
             bus.publish("e")
     """)
     assert await process.exit_code(30) == 0

@@ -78,8 +78,7 @@ class Nodes:
                 if error.errno == socket.EAI_NONAME:  # its addresses may be somebody else's by now
                     loop.call_soon_threadsafe(self._update, host, [])
                 raise
-            flags = socket.NI_NUMERICHOST | socket.NI_NUMERICSERV  # keeps the scope of IPv6
-            ips = [socket.getnameinfo(each[4], flags)[0] for each in found]
+            ips = [_ip(*each[4]) for each in found]
             loop.call_soon_threadsafe(self._update, host, ips)  # also if it comes late
 
         try:
@@ -87,7 +86,7 @@ class Nodes:
                 await self._lookups[host.name].call(look_up)
         except TimeoutError:
             return f"the resolver gave no answer for its name within {timeout:g} s"
-        except (OSError, UnicodeError) as error:
+        except (OSError, UnicodeError, RuntimeError) as error:  # the last: no more threads
             return f"cannot resolve its name: {error}"
         return None
 
@@ -101,3 +100,7 @@ class Nodes:
             new.sort(key=lambda each: (":" in str(each.ip)) != (":" in ips[0]))
         at = self._hosts.index(known[0])
         self._hosts[at:] = new + [e for e in self._hosts[at:] if e in wanted or e not in known]
+
+
+def _ip(address: object, port: object, flow: object = 0, scope: object = 0) -> str:
+    return f"{address}%{scope}" if scope else str(address)

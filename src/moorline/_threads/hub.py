@@ -50,7 +50,7 @@ def _green_portal() -> Portal:
             return _SharedLoop(loop, borrowed=True)
         base = importlib.import_module("eventlet.green.selectors").SelectSelector
     else:
-        base = selectors.PollSelector  # gevent patches it. Its select() ends at 1024 files.
+        base = _GeventSelector
     owner = os.getpid()
 
     class Selector(base):  # type: ignore[misc]
@@ -69,6 +69,19 @@ def _green_portal() -> Portal:
         with suppress(ValueError):  # not the main thread, which alone gets signals
             signal.signal(signal.SIGINT, made.on_ctrl_c)
     return made
+
+
+class _GeventSelector(selectors.SelectSelector):
+    """gevent's ``select()`` asks the system's first, which is quick but ends at descriptor 1023."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._green = importlib.import_module("gevent.select")
+
+    def _select(self, readers: Any, writers: Any, _: object, timeout: float | None = None) -> Any:
+        if max(readers | writers) < 1024:
+            return self._green.select(readers, writers, [], timeout)
+        return self._green.SelectResult().select(readers, writers, timeout)
 
 
 class _GreenPortal(Portal):
