@@ -84,8 +84,9 @@ async def test_a_message_crosses_unchanged_but_for_its_hop_record(
 async def test_what_cannot_be_delivered_is_parked_counted_and_replayed(bus, url, far_url):
     link, source = between(far_url, url), Raw(far_url)
     async with running(link):
-        await source.publish("x", "early", b"1", headers={"h": 1})
+        # It ends the link's channel, which must not race with the confirm of the other.
         await source.publish("x", "early", b"2" + b" " * BROKER_MESSAGE_LIMIT)
+        await source.publish("x", "early", b"1", headers={"h": 1})
         await status_when(link, parked=2, backlog=0, forwarded=0)
         await eventually(lambda: _last_error(link))
         sink = await Sink.on(bus, "#")

@@ -31,7 +31,8 @@ def is_url(url: str) -> bool:
 
 def get(urls: Sequence[str], endpoint: Endpoint, kind: type[T], *path: str) -> T:
     """From the first node that answers, with the endpoint's login. Blocks. Raises ``Fault``."""
-    login = base64.b64encode(":".join(endpoint.login or ()).encode()).decode()
+    secret = ":".join(endpoint.login or ()).encode(errors="surrogateescape")
+    login = base64.b64encode(secret).decode()
     failures = []
     for url in urls:
         parts = (

@@ -1,5 +1,6 @@
 """``moorline dead``."""
 
+import asyncio
 import base64
 import sys
 from dataclasses import asdict
@@ -10,6 +11,7 @@ import typer
 from moorline import blocking
 from moorline._cli.common import AsJson, OsloConfig, Url, check_found, chosen_or_all, oslo
 from moorline._cli.output import print_fields, print_json, print_table, printable, report, timestamp
+from moorline._connect import connect
 from moorline._dead_letters import DeadLetter
 from moorline._errors import MoorlineError
 
@@ -85,12 +87,15 @@ def replay(
 ) -> None:
     """Send dead letters back to the queue that each failed in, and to no other."""
     chosen = chosen_or_all(ids, every)
-    with blocking.connect(url, **oslo(oslo_config, None)) as bus:
-        dead = bus.dead_letters(service)
-        total, done = dead.count(), dead.replay(chosen)
+
+    async def run() -> tuple[tuple[str, ...], int]:
+        async with connect(url, **oslo(oslo_config, None)) as bus:
+            return await bus.dead_letters(service)._replay(chosen)
+
+    done, left = asyncio.run(run())
     report("replayed", done, as_json)
-    if chosen is None and len(done) < total:
-        raise MoorlineError(f"{total - len(done)} not replayed: their queues no longer exist")
+    if chosen is None and left:
+        raise MoorlineError(f"{left} not replayed: their queues no longer exist")
     check_found(chosen, done, "not found, or its queue no longer exists")
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import signal
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -24,6 +24,7 @@ Names = Annotated[
     list[str] | None, typer.Argument(metavar="[NAME]...", help="[default: every link]")
 ]
 
+_UNCHANGED_FOR = 1.0
 _GOODBYES = 4.0  # beyond the grace period, with brokers that have gone silent
 
 
@@ -126,10 +127,21 @@ async def _run(
             if reload.is_set():
                 reload.clear()
                 try:
-                    await runner.update(_chosen(file, None))
+                    if not await _is_settled(file, found := links.load(file)):
+                        reload.set()
+                        continue
+                    await runner.update(found)
                     log.info("reloaded %s", file)
                 except ConfigError as error:
                     log.error("not reloaded, and the links run on as they were: %s", error)
+
+
+async def _is_settled(file: Path, found: list[links.Link]) -> bool:
+    """A file that is being written can be valid and lack links, whose queues would be deleted."""
+    await asyncio.sleep(_UNCHANGED_FOR)
+    with suppress(ConfigError):
+        return links.load(file) == found
+    return False
 
 
 def _chosen(file: Path, names: list[str] | None) -> list[links.Link]:

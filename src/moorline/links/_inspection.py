@@ -1,6 +1,7 @@
 """What can be done to a link from outside its runner, by asking its brokers."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -10,11 +11,14 @@ from moorline._dead_letters import DeadLetters
 from moorline._errors import MoorlineError
 from moorline._session.connector import OPERATION_TIMEOUT
 from moorline._session.session import Session
+from moorline._transport.interface import Connection
 from moorline.links._config import End, Link
+from moorline.links._life import TICK
 from moorline.links._removal import delete
 from moorline.links._upstream import Queues, Record, look
 
-_STALE = 15.0
+_FRESH = 15.0
+_LOOKS = 4  # a second apart, for a record whose time is not fresh
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,34 +42,31 @@ class Status:
 async def status(link: Link) -> Status:
     queues = Queues(link)
 
-    async def ask(end: End) -> str | tuple[Record, int, int, int]:
+    async def ask(end: End) -> str | tuple[Record, str | None, int, int]:
         try:
             async with _session(link, end) as session:
                 await session.consuming.wait_connected(0)
                 if end == "downstream":
                     return "up"
-                async with session.borrow() as connection, asyncio.timeout(OPERATION_TIMEOUT):
-                    return (
-                        await queues.read_record(connection),
-                        (await look(connection, queues.source)).ready,
-                        await queues.count_parked(connection),
-                        (await look(connection, queues.lead.name)).consumers,
-                    )
+                async with session.borrow() as connection:
+                    async with asyncio.timeout(OPERATION_TIMEOUT):
+                        record, absence = await _watch_record(session, connection, queues)
+                        ready = (await look(connection, queues.source)).ready
+                    return record, absence, ready, await queues.count_parked(session, connection)
         except MoorlineError as error:
             return str(error)
 
     found, downstream = await asyncio.gather(ask("upstream"), ask("downstream"))
     if isinstance(found, str):
         return Status(link.name, found, str(downstream))
-    record, ready, parked, runners = found
-    at_work = runners > 0 and datetime.now(UTC).timestamp() - record.written < _STALE
+    record, absence, ready, parked = found
     return Status(
         link.name,
         "up",
         str(downstream),
-        record.state if at_work else "no-runner",
-        record.runner if at_work else None,
-        ready + (record.in_flight if at_work else 0),
+        absence or record.state,
+        None if absence else record.runner,
+        ready + (0 if absence else record.in_flight),
         record.forwarded,
         parked,
         record.skipped,
@@ -89,15 +90,34 @@ async def replay(link: Link) -> int:
     """Give the parked messages back to the link. Returns how many."""
     queues = Queues(link)
     async with _session(link, "upstream") as session:
-        async with session.borrow() as connection, asyncio.timeout(OPERATION_TIMEOUT):
-            parked = await queues.count_parked(connection)
-        replayed = len(await DeadLetters(session, queues.parking_name).replay()) if parked else 0
-    if replayed < parked:
+        async with session.borrow() as connection:
+            if not await queues.count_parked(session, connection):
+                return 0
+        replayed, left = await DeadLetters(session, queues.parking_name)._replay(None)
+    if left:
         raise MoorlineError(
-            f"link {link.name!r}: {parked - replayed} of {parked} stay parked, because "
+            f"link {link.name!r}: {left} of {left + len(replayed)} stay parked, because "
             f"{queues.source!r} is missing. Run the link first"
         )
-    return replayed
+    return len(replayed)
+
+
+async def _watch_record(
+    up: Session, connection: Connection, queues: Queues
+) -> tuple[Record, str | None]:
+    """The record, and the link's state if no runner is keeping that up to date.
+
+    The runner's clock may be wrong, so a record that looks old is watched for a change.
+    """
+    first = record = await queues.read_record(up, connection)
+    for _ in range(_LOOKS):
+        if not (await look(connection, queues.lead.name)).consumers:
+            return record, "no-runner"
+        if record.written != first.written or abs(time.time() - record.written) < _FRESH:
+            return record, None
+        await asyncio.sleep(TICK)
+        record = await queues.read_record(up, connection)
+    return record, None if record.written != first.written else "unresponsive"
 
 
 @asynccontextmanager

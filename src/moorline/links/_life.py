@@ -54,7 +54,12 @@ class Life:
     def state(self) -> str:
         if self._refusal is not None:
             return "refused"
-        return self._waiting if self.turn is None else self.turn.state
+        if self.turn is not None:
+            return self.turn.state
+        if self._up is not None and self._up.consuming.trouble:
+            return "upstream-down"
+        # No runner can be chosen while ticks do not get through, so none may be at work.
+        return "flow-stopped" if self._up is not None and self._up.blocked else self._waiting
 
     @property
     def upstream(self) -> Connection | None:
@@ -106,17 +111,22 @@ class Life:
         async def be_chosen() -> None:
             await started()
             while not self._chosen.is_set():
-                with suppress(MoorlineError):
+                waiting = "standby"
+                try:
                     await self.queues.tick(up, TICK)
+                except ConfigError:
+                    raise
+                except MoorlineError:
+                    waiting = "upstream-down" if up.publishing.trouble else "retrying"
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._chosen.wait(), TICK)
                 if not self._chosen.is_set():
                     self._refusal = None
-                    self._waiting = "upstream-down" if up.consuming.trouble else "standby"
+                    self._waiting = waiting
             self._lost.clear()
             connection = await up.consuming.wait_connected()
             async with asyncio.timeout(OPERATION_TIMEOUT):
-                record = await self.queues.read_record(connection)
+                record = await self.queues.read_record(up, connection)
             kind = ExchangeTurn if self.link.exchange else QueueTurn
             self.turn = kind(self.link, up, down, self.queues, record)
 

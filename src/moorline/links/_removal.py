@@ -29,14 +29,14 @@ async def delete(up: Session, connection: Connection, queues: Queues, force: boo
             alone = await _is_chosen(up, connection, queues, lead)
         if not alone or not await _unused(connection, queues.buffer):
             return ANOTHER_RUNNER
-        if not force and (backlog := await _close_buffer(connection, queues)):
+        if not force and (backlog := await _close_buffer(up, connection, queues)):
             return f"{queues.buffer.name!r} with a backlog of {backlog}"
         # The parked queue can look empty while somebody is reading it.
         for queue in (queues.buffer, queues.record, *([queues.parked] if force else [])):
             await connection.delete(queue.name)
     if await _unused(connection, queues.lead):
         await connection.delete(queues.lead.name)
-    parked = await queues.count_parked(connection)
+    parked = await queues.count_parked(up, connection)
     return f"{queues.parked.name!r} with {parked} parked" if parked else None
 
 
@@ -83,11 +83,11 @@ async def _unused(connection: Connection, queue: Queue) -> bool:
     return False
 
 
-async def _close_buffer(connection: Connection, queues: Queues) -> int:
+async def _close_buffer(up: Session, connection: Connection, queues: Queues) -> int:
     """Stop an empty buffer from taking more. One with a backlog is left as it was."""
     if backlog := await _backlog(connection, queues.buffer):
         return backlog
-    bindings = tuple(map(queues.binding, (await queues.read_record(connection)).bindings))
+    bindings = tuple(map(queues.binding, (await queues.read_record(up, connection)).bindings))
     for binding in bindings:
         with suppress(NotFound):
             await connection.unbind(binding)

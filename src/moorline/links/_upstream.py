@@ -8,8 +8,9 @@ from typing import Any
 import msgspec
 
 from moorline import _queues
-from moorline._dead_letters import count_waiting
-from moorline._errors import ConfigError
+from moorline._dead_letters import SPARE_DELIVERIES, count_letters
+from moorline._errors import ConfigError, MoorlineError
+from moorline._session.connector import CLOSE_TIMEOUT
 from moorline._session.outgoing import Route
 from moorline._session.session import Session
 from moorline._transport.interface import (
@@ -18,7 +19,6 @@ from moorline._transport.interface import (
     Delivery,
     Message,
     NotFound,
-    Queue,
     QueueState,
 )
 from moorline.links._config import Link
@@ -26,13 +26,20 @@ from moorline.links._config import Link
 FORMAT = 1
 
 _READ_TRIES = 40
+# A runner replaces the record every second, and a copy might displace a newer one.
+_SPARE_UNDER_A_RUNNER = 10
 _TICKS = Route("ticks", retry_returned=None, retry_rejected=None)
+_REWRITES = Route("records")
 
 
 class Bound(msgspec.Struct, frozen=True):
     exchange: str
     key: str
     arguments: dict[str, Any] = {}
+
+
+class _Format(msgspec.Struct):
+    format: int = FORMAT
 
 
 class Record(msgspec.Struct):
@@ -71,12 +78,14 @@ class Queues:
     def binding(self, bound: Bound) -> Binding:
         return Binding(bound.exchange, self.buffer.name, bound.key, bound.arguments)
 
-    async def read_record(self, connection: Connection) -> Record:
-        """To read it is to hold it for a moment, so an empty queue may only be busy."""
+    async def read_record(self, up: Session, connection: Connection) -> Record:
+        """To read it is to hold it, so an empty queue may only be busy. Needs a timeout."""
         with suppress(NotFound):
-            for _ in range(_READ_TRIES):
-                if bodies := await _peek(connection, self.record):
-                    return max(map(_parse, bodies), key=lambda record: record.written)
+            tries = 0
+            while tries < _READ_TRIES:
+                if (body := await self._peek(up, connection)) is not None:
+                    return _parse(body)
+                tries += not (await connection.inspect(self.record.name)).consumers
                 await asyncio.sleep(random.uniform(0, 0.1))
         return Record()
 
@@ -84,11 +93,35 @@ class Queues:
         """Whoever receives it has the lead."""
         await up.send(_TICKS, Message("", self.lead.name, b""), timeout)
 
-    async def count_parked(self, connection: Connection) -> int:
+    async def count_parked(self, up: Session, connection: Connection) -> int:
         try:
-            return await count_waiting(connection, self.parked.name)
+            return await count_letters(up, connection, self.parked.name)
         except NotFound:
             return 0
+
+    async def _peek(self, up: Session, connection: Connection) -> bytes | None:
+        """Each reading counts towards a ``delivery-limit``, so a much-read record is rewritten."""
+        receiver = await connection.receiver(self.record.name)
+        try:
+            if (latest := await receiver.get()) is None:
+                return None
+            while newer := await receiver.get():
+                receiver.ack(latest.tag)
+                latest = newer
+            if await self._is_worn(connection, latest):
+                with suppress(MoorlineError):
+                    copy = Message("", self.record.name, latest.message.body)
+                    await up.send(_REWRITES, copy, 2 * CLOSE_TIMEOUT, resend=False)
+                    receiver.ack(latest.tag)
+            return latest.message.body
+        finally:
+            receiver.abandon()
+
+    async def _is_worn(self, connection: Connection, record: Delivery) -> bool:
+        if record.redeliveries < SPARE_DELIVERIES:
+            return False
+        runners = (await look(connection, self.lead.name)).consumers
+        return not runners or record.redeliveries >= _SPARE_UNDER_A_RUNNER
 
 
 async def look(connection: Connection, queue: str) -> QueueState:
@@ -98,24 +131,9 @@ async def look(connection: Connection, queue: str) -> QueueState:
         return QueueState(0, 0)
 
 
-async def _peek(connection: Connection, queue: Queue) -> list[bytes]:
-    receiver = await connection.receiver(queue.name)
-    taken: list[Delivery] = []
-    try:
-        while len(taken) < 10 and (delivery := await receiver.get()):
-            taken.append(delivery)
-        for delivery in taken:
-            receiver.requeue(delivery.tag)
-    finally:
-        receiver.abandon()
-    return [delivery.message.body for delivery in taken]
-
-
 def _parse(body: bytes) -> Record:
-    try:
-        record = msgspec.json.decode(body, type=Record)
-    except msgspec.DecodeError:
-        return Record()
-    if record.format > FORMAT:
-        raise ConfigError(f"its record has format {record.format}, from a newer moorline: upgrade")
-    return record
+    with suppress(msgspec.DecodeError):
+        if (version := msgspec.json.decode(body, type=_Format).format) > FORMAT:
+            raise ConfigError(f"its record has format {version}, from a newer moorline: upgrade")
+        return msgspec.json.decode(body, type=Record)
+    return Record()
