@@ -242,12 +242,13 @@ async def test_a_letter_of_a_newer_format_holds_up_no_other_replay(dead, raw):
     ("kind", "marks"),
     [
         ({}, {"x-received-from": [{"queue": "s", "redelivered": True}]}),
+        ({}, {"x-moorline-quarantined": 1000}),
         ({"_msg_id": "m", "_reply_q": "gone"}, {"x-moorline-deadline": 1}),
     ],
 )
 async def test_no_mark_keeps_a_replayed_request_from_running(bus, raw, kind, marks):
     service, ran = moorline.Service("s"), []
-    service.method(lambda: ran.append(1), name="m")
+    service.method(lambda: ran.append(1), name="m", idempotent="x-moorline-quarantined" in marks)
     async with bus.serve(service):
         body = envelope(method="m", args={}, _unique_id="u", **kind)
         await raw.publish("", DEAD, body, headers=marks | {"x-moorline-queue": "s"})

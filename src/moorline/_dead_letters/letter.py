@@ -10,7 +10,7 @@ from moorline import _headers
 from moorline._dead_letters.order import Place
 from moorline._errors import ConfigError
 from moorline._transport.interface import Message
-from moorline._work.settler import copy_for, routing_key_of
+from moorline._work.settler import OF_ONE_ATTEMPT, copy_for, routing_key_of
 
 #: On a rewritten letter: its id and its ``Place``, parted by spaces. The id keeps the place from
 #: passing to a later letter that is made of the same message.
@@ -21,6 +21,7 @@ _DEATHS = ("x-death", "x-first-death-", "x-last-death-")
 _FORGOTTEN_ON_REPLAY = (
     *(_headers.DEAD_ID, _headers.DEAD_AT, _headers.ERROR, _headers.TRACEBACK, _headers.WORKER),
     *(_headers.ATTEMPT, _headers.RESENT, _headers.DEADLINE, _headers.QUEUE, POSITION),
+    *OF_ONE_ATTEMPT,
 )
 
 
