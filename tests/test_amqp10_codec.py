@@ -76,3 +76,9 @@ def test_what_cannot_cross_is_named():
         codec.encode(Message("x", "k", b"", headers={"h": object()}), "x", True)
     with pytest.raises(_json.Malformed, match="is damaged"):
         values.as_json(b"\0\x53\x77\xff")
+
+
+def test_a_message_of_too_many_sections_is_refused_and_kept():
+    payload = values.write_sections((values.DATA, b"x")) * 5000
+    message, _, defect = codec.decode(payload, "q", False)
+    assert (message.body == payload, "over 4096 sections" in str(defect)) == (True, True)

@@ -34,13 +34,19 @@ async def fill(session: Session, subscription: Subscription, body: bytes) -> Non
     share = 1  # other workers take their turn, so it takes more than the room that is left
     with suppress(TimeoutError):
         async with asyncio.timeout(_TIMEOUT):
-            while receiver and not receiver.closed.done() and not session.blocked:
+            while receiver and not receiver.closed.done() and not _is_blocked(session):
                 if (room := receiver.room) <= 0:
                     return
                 batch = (_send(session, queue, body) for _ in range(min(room * share, _MAX_BATCH)))
                 if not all(await asyncio.gather(*batch)):
                     return
                 share += 1
+
+
+def _is_blocked(session: Session) -> bool:
+    """A publishing connection that has not been opened yet is no obstacle."""
+    connection = session.publishing.connection
+    return connection is not None and connection.blocked is not None
 
 
 async def _send(session: Session, queue: str, body: bytes) -> bool:

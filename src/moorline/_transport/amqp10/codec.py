@@ -22,6 +22,7 @@ _TYPE, _APP_ID, _DEATHS = "x-basic-type", "x-basic-app-id", "x-opt-deaths"
 _QUEUES = "/queues/"
 _UUID = "urn:uuid:"
 _DATA_SECTION = struct.Struct(">4sI")
+_MAX_SECTIONS = 4096
 
 _FIELDS = (
     *("message-id", "user-id", "to", "subject", "reply-to", "correlation-id", "content-type"),
@@ -152,7 +153,9 @@ def _split(rest: memoryview) -> tuple[dict[int, Any], bytes, bool]:
     """The sections before the body, the body, and whether that is still in AMQP's encoding."""
     sections: dict[int, Any] = {}
     parts = []
-    while rest:
+    for _ in range(_MAX_SECTIONS):
+        if not rest:
+            break
         code = values.section_code(rest)
         if code in (values.SEQUENCE, values.VALUE):
             return sections, bytes(rest), True
@@ -161,6 +164,8 @@ def _split(rest: memoryview) -> tuple[dict[int, Any], bytes, bool]:
             parts.append(value)
         else:
             sections[code] = value
+    if rest:
+        raise ValueError(f"it has over {_MAX_SECTIONS} sections")
     return sections, b"".join(parts), False
 
 
