@@ -115,6 +115,14 @@ async def test_a_publish_that_begins_as_the_broker_returns_succeeds(net, broker)
         assert now() - returned >= 30
 
 
+def test_a_blocking_publish_outlasts_the_wait_too(moorline_broker, monkeypatch):
+    monkeypatch.setattr("moorline._threads.portal._LATE", 0.001)
+    with moorline.blocking.connect(moorline_broker.url, timeout=1, resubscribe_wait=1) as bus:
+        bus.publish("e")
+        moorline_broker.wipe()
+        assert bus.publish("e")
+
+
 @in_virtual_time
 async def test_a_second_wipe_starts_the_wait_again(net, broker):
     async with moorline.connect(URL, timeout=100) as bus:

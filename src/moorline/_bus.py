@@ -18,6 +18,7 @@ from moorline._rpc.client import Client, ClientOptions
 from moorline._rpc.layout import Layout
 from moorline._service import Service
 from moorline._session import supervisor
+from moorline._session.hold import GRACE
 from moorline._session.session import Session
 from moorline._settings import Settings
 from moorline._topics import check_name, check_pattern
@@ -37,6 +38,7 @@ class Bus:
         self._layout = layout
         self._dialect = dialect
         self._settings = settings
+        self._outlasts_hold = 0 < settings.tuning.resubscribe_wait <= settings.tuning.timeout
         self._opened: tuple[Session, Caller] | None = None
         self._pid = 0
         self._workers: list[Worker | Relay] = []
@@ -95,8 +97,9 @@ class Bus:
         addressed = self._dialect.address(message, priority)
         for _, each in addressed:
             session.check_size(each.body)
-        deadline = session.loop.time() + self._timeout(timeout)
-        outlasts = timeout is None and tuning.timeout >= tuning.resubscribe_wait
+        given = tuning.timeout if timeout is None else seconds("timeout", timeout)
+        deadline = session.loop.time() + given
+        outlasts = timeout is None and self._outlasts_hold
         for route, each in addressed:
             left = deadline - session.loop.time()
             sending = session.send(
@@ -174,7 +177,10 @@ class Bus:
             raise error
 
     def _timeout(self, given: float | None) -> float:
-        return self._settings.tuning.timeout if given is None else seconds("timeout", given)
+        """The longest that a publish can take."""
+        if given is not None:
+            return seconds("timeout", given)
+        return self._settings.tuning.timeout + (2 * GRACE if self._outlasts_hold else 0)
 
     def _twin(self) -> "Bus":
         return Bus(self._settings, self._layout, self._dialect)
