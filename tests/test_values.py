@@ -521,3 +521,10 @@ async def test_errors_quote_no_refused_value(moorline_bus, service):
             with pytest.raises(moorline.RemoteError, match=r"name|ascii") as caught:
                 await client.call(method, **{"value": secret} if method == "take" else {})
             assert "hunter2" not in repr(vars(caught.value)), method
+
+
+async def test_a_handler_can_send_on_the_headers_that_it_got(bus):
+    async with bus.watch("e") as events:
+        await bus.publish("e", headers={"n": 2**40, "yes": True})
+        await bus.publish("e", (await anext(events)).headers)
+        assert (await anext(events)).payload == {"n": 2**40, "yes": True}

@@ -56,7 +56,17 @@ def is_ours(name: object) -> bool:
 
 def users(headers: Mapping[str, Any] | None) -> dict[str, Any]:
     """The headers that the application set."""
-    return {k: v for k, v in (headers or {}).items() if not is_ours(k) and not is_brokers(k)}
+    items = (headers or {}).items()
+    return {k: _plain(v) for k, v in items if not is_ours(k) and not is_brokers(k)}
+
+
+def _plain(value: Any) -> Any:
+    """pika has an ``int`` of its own for 64 bits, which JSON encoders refuse."""
+    if isinstance(value, dict):
+        return {key: _plain(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return list(map(_plain, value))
+    return int(value) if isinstance(value, int) and not isinstance(value, bool) else value
 
 
 def text(headers: Mapping[str, Any] | None, name: str) -> str | None:
