@@ -10,14 +10,22 @@ from tests.support.processes import Processes
 from tests.support.raw import over_amqp10
 
 PRELUDE = """
-import ctypes, gc, os, random, sys, time, moorline
+import ctypes, gc, os, queue, sys, time, moorline
+from moorline._threads import hub, logs
 from tests.support.processes import note
 
 def fork():
-    sys.setswitchinterval(60)  # a child would wait for ever to hand the interpreter to a thread
-    time.sleep(0.05)
+    # Python itself deadlocks in the child if another thread was waiting for the GIL just then.
+    sys.setswitchinterval(60)
+    arrived, forked = queue.SimpleQueue(), queue.SimpleQueue()
+    loops = [] if hub.is_green() else list(logs._diversions)
+    for loop in loops:
+        loop.call_soon_threadsafe(lambda: (arrived.put(None), forked.get()))
+        arrived.get()
     pid = ctypes.PyDLL(None).fork()
     sys.setswitchinterval(0.005)
+    for loop in loops if pid else ():
+        forked.put(None)
     return pid
 
 def in_children(count, work):
