@@ -38,6 +38,7 @@ async def payloads(events, count):
         return [(await anext(events)).payload for _ in range(count)]
 
 
+@pytest.mark.each_broker
 async def test_required_events_wait_for_a_subscriber_and_are_then_watched(anywhere, tmp_path):
     heard = []
     with closing(Outbox(f"sqlite:///{tmp_path}/outbox.db")) as outbox:
@@ -123,6 +124,7 @@ async def test_a_link_that_follows_takes_no_watcher_for_demand(cluster, moorline
         cluster.api("DELETE", f"vhosts/{near}")
 
 
+@pytest.mark.each_broker
 async def test_watchers_that_come_and_go_disturb_no_publisher_and_leave_nothing(
     cluster, moorline_vhost, connect
 ):
