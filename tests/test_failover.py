@@ -73,7 +73,7 @@ async def test_the_same_processes_carry_on_after_every_node_is_wiped(
     cluster, processes, connect, nodes
 ):
     assert len(cluster.nodes) == nodes
-    url = cluster.url  # the default virtual host is the one that a wiped cluster has
+    url = f"{cluster.url}?resubscribe_wait=2"  # a wiped cluster has only the default virtual host
     worker = await processes.worker("shop", "--url", url)
     bus = await connect(url)
     async with Traffic(url, processes) as traffic:

@@ -49,7 +49,7 @@ async def test_steady_traffic_sends_no_declare_and_a_reconnect_one_round(
     @service.method
     async def nothing(): ...
 
-    bus = await connect(proxy_url)
+    bus = await connect(proxy_url, resubscribe_wait=0)  # a new broker's markers would be counted
     client = bus.client("s")
 
     async def traffic(n):
@@ -73,7 +73,7 @@ async def test_steady_traffic_sends_no_declare_and_a_reconnect_one_round(
 async def test_a_deleted_exchange_is_declared_again_on_the_same_connection(
     connect, cluster, moorline_vhost, proxy, proxy_url
 ):
-    bus = await connect(proxy_url)
+    bus = await connect(proxy_url, resubscribe_wait=0)
     await bus.publish("e")
     cluster.api("DELETE", f"exchanges/{moorline_vhost}/moorline.events")
     await bus.publish("e")

@@ -63,7 +63,7 @@ async def test_retrying_against_a_full_queue_or_a_dead_broker_hoards_no_connecti
     full = _queues.quorum("full", {"x-max-length": 1, "x-overflow": "reject-publish"})
     events = Exchange("moorline.events", "topic")
     await raw.declare(full, exchanges=(events,), bindings=(Binding(events.name, "full", "#"),))
-    bus = await connect(proxy_url, connect_timeout=0.5)
+    bus = await connect(proxy_url, connect_timeout=0.5, resubscribe_wait=0)
 
     async def attempt(**options):
         return (await asyncio.gather(bus.publish("e", **options), return_exceptions=True))[0]
