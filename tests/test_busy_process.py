@@ -121,3 +121,28 @@ async def test_a_task_that_awaits_something_cancelled_is_restarted():
     waits = [asyncio.sleep(0), cancelled]
     await Supervisor().start("a task that fails on purpose", waits.pop)
     assert not waits
+
+
+async def test_health_is_false_while_a_task_keeps_crashing(moorline_bus, monkeypatch):
+    monkeypatch.setattr("moorline._session.supervisor.LONGEST", 0)
+    cured = []
+
+    async def work():
+        assert cured
+        await asyncio.Event().wait()
+
+    moorline_bus._link()[0].supervisor.start("a task that fails on purpose", work)
+    await eventually(lambda: "keeps crashing" in str(moorline_bus.health().problems), 5)
+    cured.append(True)
+    await eventually(moorline_bus.health)
+
+
+async def test_closing_flushes_although_the_loop_is_held_up(bus):
+    sending = asyncio.ensure_future(bus.publish("e"))
+    await asyncio.sleep(0)
+    closing = asyncio.ensure_future(bus.close())
+    for _ in range(3):
+        await asyncio.sleep(0)
+    time.sleep(1.1)
+    await closing
+    assert await sending

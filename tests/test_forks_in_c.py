@@ -157,3 +157,15 @@ async def test_a_handlers_child_can_use_the_handlers_bus(tmp_path):
     with Processes("memory://", tmp_path) as processes:
         await run(processes, source)
     assert processes.noted("id")
+
+
+async def test_a_child_has_memory_brokers_of_its_own(tmp_path):
+    source = """
+        from moorline.testing import MemoryBroker
+        broker = MemoryBroker("b")
+        broker.stop()
+        in_children(1, lambda: moorline.blocking.connect(broker.url).publish("e", timeout=2))
+        in_children(1, lambda: MemoryBroker("b"))
+    """
+    with Processes("memory://", tmp_path) as processes:
+        await run(processes, source)

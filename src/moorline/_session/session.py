@@ -28,6 +28,7 @@ from moorline._session.lane import Lane
 from moorline._session.outgoing import Outgoing, Route
 from moorline._session.subscription import Source, Subscription
 from moorline._session.supervisor import Supervisor
+from moorline._session.timeouts import loop_timeout
 from moorline._settings import Settings
 from moorline._transport.interface import Connection, Delivery, Fault, Message, Refused, Silence
 
@@ -189,6 +190,7 @@ class Session:
         problems += [f"queue {s.source.queue!r}: {s.trouble}" for s in subscriptions if s.trouble]
         if self.blocked and not self.publishing.trouble:
             problems.append(f"publishing: the broker has stopped the flow: {self.blocked}")
+        problems += self.supervisor.problems
         problems += filter(None, (check() for check in self.checks))
         troubled = {each.source.queue for each in subscriptions if each.trouble}
         return Health(
@@ -204,7 +206,7 @@ class Session:
         """Flush briefly, fail what is left, clean up on the broker, and only then disconnect."""
         try:
             with suppress(TimeoutError):
-                async with asyncio.timeout(0 if self.publishing.trouble else CLOSE_TIMEOUT):
+                async with loop_timeout(0 if self.publishing.trouble else CLOSE_TIMEOUT):
                     for lane, _ in list(self._lanes.values()):
                         await lane.wait_empty()
                     await self.copies.flush()

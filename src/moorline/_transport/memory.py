@@ -7,12 +7,12 @@ connection is posted to that connection's loop.
 
 import asyncio
 import math
-import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from copy import deepcopy
 from datetime import timedelta
 
+from moorline import _fork
 from moorline._errors import ConfigError
 from moorline._settings import Endpoint
 from moorline._transport.interface import (
@@ -40,6 +40,7 @@ class MemoryBroker:
         self._connections: list[MemoryConnection] = []
         self._running = True
         self._blocked: str | None = None
+        _fork.check()
         if _brokers.setdefault(name, self) is not self:
             raise ConfigError(f"{self.url} is in use already")
 
@@ -80,7 +81,7 @@ class MemoryBroker:
 
 
 _brokers: dict[str, MemoryBroker] = {}
-os.register_at_fork(after_in_child=_brokers.clear)  # their locks and loops are the parent's
+_fork.in_child(_brokers.clear)  # their locks and loops are the parent's
 
 
 async def dial(endpoint: Endpoint) -> Connection:
