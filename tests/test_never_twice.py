@@ -47,7 +47,7 @@ async def test_a_call_sent_again_after_a_lost_confirm_runs_once_and_is_answered(
 async def test_a_worker_that_is_cut_off_answers_what_it_had_and_no_other_runs_it(
     connect, bus, proxy, proxy_url, gate
 ):
-    service = moorline.Service("s", concurrency=1)
+    service = moorline.Service("s", concurrency=1, prefetch=2)
     service.method(gate.wait)
     first, second = await connect(proxy_url), await connect()
     async with first.serve(service):

@@ -183,7 +183,7 @@ async def test_a_forgotten_subscription_comes_back_exactly_once(
     bus, queue, [node] = await connect(proxy_url), "moorline.events.s.wait", cluster.nodes
 
     async def subscribe():
-        service = moorline.Service("s", concurrency=2)
+        service = moorline.Service("s", concurrency=2, prefetch=4)
         service.on("e")(gate.wait)
         await bus.serve(service).__aenter__()
 
