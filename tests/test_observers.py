@@ -16,6 +16,7 @@ import moorline
 from moorline import _queues, links
 from moorline._cli import link as link_commands
 from moorline._dead_letters.order import Held, arrange, places
+from moorline._doctor.cluster import of_queues
 from moorline._transport.interface import Message, Queue, QueueState, Unencodable
 from moorline._transport.memory import MemoryConnection, MemoryReceiver, MemorySender
 from moorline.testing import MemoryBroker, eventually
@@ -242,13 +243,12 @@ async def test_a_letter_of_a_newer_format_holds_up_no_other_replay(dead, raw):
     ("kind", "marks"),
     [
         ({}, {"x-received-from": [{"queue": "s", "redelivered": True}]}),
-        ({}, {"x-moorline-quarantined": 1000}),
         ({"_msg_id": "m", "_reply_q": "gone"}, {"x-moorline-deadline": 1}),
     ],
 )
 async def test_no_mark_keeps_a_replayed_request_from_running(bus, raw, kind, marks):
     service, ran = moorline.Service("s"), []
-    service.method(lambda: ran.append(1), name="m", idempotent="x-moorline-quarantined" in marks)
+    service.method(lambda: ran.append(1), name="m")
     async with bus.serve(service):
         body = envelope(method="m", args={}, _unique_id="u", **kind)
         await raw.publish("", DEAD, body, headers=marks | {"x-moorline-queue": "s"})
@@ -345,3 +345,10 @@ async def test_a_letter_whose_headers_cannot_be_read_is_kept_in_its_place(dead, 
     assert (bodies(letters), letters[1].queue) == (numbered(3), None)
     for _ in range(22):
         assert await dead.list() == letters
+
+
+def test_the_doctor_wants_no_consumer_for_a_queue_that_only_delays_or_counts():
+    row = {"consumers": 0, "messages": 1, "exclusive": False, "auto_delete": False}
+    names = ["moorline.declined.s", "moorline.tally.0", "s"]
+    backlog = next(of_queues([row | {"name": name} for name in names], 1, []))
+    assert backlog.subjects == ("s (1)",)

@@ -16,7 +16,9 @@ HOARD = 20  # connections of one client
 
 _DEAD = "moorline.dead."
 _OWN = re.compile(r"reply_|.*_fanout_|moorline\.watch\.")  # of one process
-_UNCONSUMED = re.compile(r"moorline\.(dead\.|retry\.|link\..*\.(record|lead)$)")  # by design
+_UNCONSUMED = re.compile(  # by design
+    r"moorline\.((dead|retry|declined|tally)\.|link\..*\.(record|lead)$)"
+)
 
 
 def examine(urls: Sequence[str], endpoint: Endpoint, listed: int) -> list[Finding]:
