@@ -24,13 +24,16 @@ class Certificates:
 
     def settings_of(self, node):
         pem = self.issue(NAMES[node.name.partition("@")[0]])
+        demanding = node.name.startswith("node2")
         return {
             "listeners.ssl.1": f"127.0.0.1:{node.tls_port}",
             "ssl_options.cacertfile": self.ca,
             "ssl_options.certfile": pem,
             "ssl_options.keyfile": pem,
             "ssl_options.verify": "verify_peer",
-            "ssl_options.fail_if_no_peer_cert": str(node.name.startswith("node2")).lower(),
+            "ssl_options.fail_if_no_peer_cert": str(demanding).lower(),
+            # TLS 1.3 refuses a client after its handshake, so a reset can overtake the reason.
+            **({"ssl_options.versions.1": "tlsv1.2"} if demanding else {}),
             "ssl_cert_login_from": "common_name",
             "auth_mechanisms.1": "PLAIN",
             "auth_mechanisms.2": "AMQPLAIN",
