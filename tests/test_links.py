@@ -84,16 +84,17 @@ async def test_a_message_crosses_unchanged_but_for_its_hop_record(
 async def test_what_cannot_be_delivered_is_parked_counted_and_replayed(bus, url, far_url):
     link, source = between(far_url, url), Raw(far_url)
     async with running(link):
-        # It ends the link's channel, which must not race with the confirm of the other.
-        await source.publish("x", "early", b"2" + b" " * BROKER_MESSAGE_LIMIT)
         await source.publish("x", "early", b"1", headers={"h": 1})
+        await source.publish("x", "early", b"2" + b" " * BROKER_MESSAGE_LIMIT)
         await status_when(link, parked=2, backlog=0, forwarded=0)
         await eventually(lambda: _last_error(link))
         sink = await Sink.on(bus, "#")
         assert await links.replay(link) == 2
         await status_when(link, parked=1, forwarded=1)
-    [got] = sink.messages
+        await sink.has(1)
+    got = sink.messages[0]  # its confirm can go with the channel that the other one ends
     assert (got.routing_key, got.headers.keys()) == ("early", {"h", "x-received-from"})
+    assert {each.body for each in sink.messages} == {b"1"}
     assert "1 parked" in await links.remove(link)
     assert await links.remove(link, force=True) is None
     assert await source.lacks("moorline.dead.link.l")

@@ -20,7 +20,7 @@ _POSITION = re.compile(r"(.*) ([0-9]{1,18}) ([0-9]{1,18})", re.DOTALL)
 _DEATHS = ("x-death", "x-first-death-", "x-last-death-")
 _FORGOTTEN_ON_REPLAY = (
     *(_headers.DEAD_ID, _headers.DEAD_AT, _headers.ERROR, _headers.TRACEBACK, _headers.WORKER),
-    *(_headers.ATTEMPT, _headers.RESENT, _headers.DEADLINE, _headers.QUEUE, POSITION),
+    *(_headers.ATTEMPT, _headers.RESENT, _headers.DEADLINE, POSITION),
     *OF_ONE_ATTEMPT,
 )
 

@@ -23,7 +23,7 @@ class Held:
     readable: bool
     receiver: Receiver
     tag: int
-    offset: int  # of the message in the reader's file
+    body: range  # its place in the reader's file
 
 
 @dataclass(eq=False, slots=True)

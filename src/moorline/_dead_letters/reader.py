@@ -11,11 +11,10 @@ that is confirmed. A copy carries its position, so a rewrite can stop anywhere.
 import asyncio
 import logging
 import os
-import pickle
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
 from tempfile import SpooledTemporaryFile
-from typing import IO, cast
+from typing import IO
 
 from msgspec.structs import replace
 
@@ -34,7 +33,7 @@ log = logging.getLogger("moorline")
 SPARE_DELIVERIES = 2
 
 _REWRITES = Route("rewrites")
-_IN_MEMORY = 64 * 1024 * 1024  # a larger queue is kept in a temporary file
+_IN_MEMORY = 64 * 1024 * 1024  # of bodies. More are kept in a temporary file.
 _PAGE, _PAGES, _LARGEST_PAGE = 1000, 50, 65_535  # each page is a consumer's prefetch
 _BATCH, _BATCH_BYTES = 256, 32 * 1024 * 1024
 _POLL = 0.005
@@ -49,12 +48,13 @@ class Reader:
         self._connection = connection
         self._queue = queue
         self._file = file
-        self._held: dict[Held, None] = {}  # in the queue's order
+        self._held: dict[Held, Message] = {}  # in the queue's order, without their bodies
         self._receivers: dict[Receiver, bool] = {}  # and whether each has acknowledged anything
 
     def message(self, entry: Entry) -> Message:
-        self._file.seek(entry.messages[0].offset)
-        return cast(Message, pickle.load(self._file))  # as this reader wrote it
+        held = entry.messages[0]
+        self._file.seek(held.body.start)
+        return replace(self._held[held], body=self._file.read(len(held.body)))
 
     def remove(self, messages: Iterable[Held]) -> None:
         for held in messages:
@@ -177,16 +177,13 @@ class Reader:
 
     def _hold(self, delivery: Delivery) -> None:
         message, readable = delivery.message, delivery.defect is None
-        try:
-            packed = pickle.dumps(message)
-        except (RecursionError, pickle.PicklingError):
-            message, readable = replace(message, headers=None), False
-            packed = pickle.dumps(message)
-        offset = self._file.seek(0, os.SEEK_END)
-        self._file.write(packed)
+        start = self._file.seek(0, os.SEEK_END)
+        body = range(start, start + self._file.write(message.body))
         id, place = letter.id_of(message), letter.place_of(message)
-        where = delivery.receiver, delivery.tag, offset
-        self._held[Held(id, place, delivery.redeliveries, readable, *where)] = None
+        where = delivery.receiver, delivery.tag, body
+        self._held[Held(id, place, delivery.redeliveries, readable, *where)] = replace(
+            message, body=b""
+        )
 
     async def _rewrite_all(self, entries: list[Entry]) -> None:
         """The first goes alone: what is written during an alarm arrives when that is over."""

@@ -335,11 +335,12 @@ class Lane:
                     self._finish(outgoing, decide.refused(fault, outgoing.message))
                 break  # the broker ignored what came after it
             outgoing.maybe_sent = True
-            if not outgoing.resend:
-                why = (
-                    decide.refused(fault, outgoing.message) if isinstance(fault, Refused) else None
-                )
-                self._finish(outgoing, why or decide.unconfirmed(outgoing.message))
+            if outgoing.resend:
+                continue
+            if isinstance(fault, Refused) and not isinstance(fault, Oversized):
+                self._finish(outgoing, decide.refused(fault, outgoing.message))
+            else:  # another message's size is no fault of this one's
+                self._finish(outgoing, decide.unconfirmed(outgoing.message))
         self._suspects = len(flying) if isinstance(fault, Refused) and not culprit else 0
         for outgoing in reversed(flying):
             if outgoing in self._pending:

@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 
 from moorline import _management
+from moorline._errors import ConfigError
 from moorline._events.topology import WATCH_PREFIX
 from moorline._session.subscription import Source, Subscription
 from moorline._settings import Endpoint
@@ -55,9 +56,9 @@ class ExchangeTurn(Turn):
         try:
             while True:
                 upstream, downstream = await self._sites()
-                settings = link.settings("downstream")
-                endpoint = await settings.endpoint(settings.url.hosts[0], "management")
                 try:
+                    settings = link.settings("downstream")  # its files may be half written
+                    endpoint = await settings.endpoint(settings.url.hosts[0], "management")
                     found = await threads.call(_bindings_of, link, endpoint)
                     asked = now()
                     for each in found:
@@ -71,7 +72,7 @@ class ExchangeTurn(Turn):
                     seen = {k: v for k, v in seen.items() if asked - v[1] < link.unbind_after}
                     await self._rebind([bound for bound, _ in seen.values()])
                     self.trouble = None
-                except (Fault, TimeoutError) as error:
+                except (ConfigError, Fault, TimeoutError) as error:
                     self.report_trouble(str(error) or "the upstream does not answer")
                 await asyncio.sleep(FOLLOW_INTERVAL)
         finally:
