@@ -169,6 +169,7 @@ async def test_a_relay_that_is_killed_at_random_moments_loses_nothing(
         await eventually(lambda: len(subscriber.got) >= moment)  # noqa: B023
         running.kill()
     last = relay()
+    await last.says("relaying from")  # the one before may have sent everything
     await subscriber.has(count)
     await status_when(outbox, backlog=0, state="flowing")
     await last.drain()
