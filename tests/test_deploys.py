@@ -1,6 +1,8 @@
 """Old and new code of one service, side by side."""
 
 import asyncio
+import random
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -59,17 +61,52 @@ async def test_what_only_the_new_code_knows_reaches_it(bus, connect):
         assert (sorted(map(int, seen)), await bus.dead_letters("s").count()) == ([*range(20)], 0)
 
 
+async def offered(bus, times):
+    goal = bus.health().counters.confirmed + times
+    await eventually(lambda: bus.health().counters.confirmed >= goal, 10)
+
+
 @on_brokers
-async def test_it_waits_for_a_new_worker_that_is_busy(bus, connect, raw):
+async def test_it_waits_for_a_new_worker_that_is_too_busy_to_consume(bus, connect, raw):
     seen, gate, client = [], Gate(), bus.client("s")
-    async with (await connect()).serve(new_code(seen, gate, concurrency=1)):
-        await client.cast("added", n=0)
+    gate.open()
+    async with (await connect()).serve(new_code(seen, gate, concurrency=2)):
+        await in_batches(100, 50, lambda n: client.call("work", n=n))
+        gate.is_open = False
+        await in_batches(4, 4, lambda n: client.cast("work", n=n))
+        await eventually(lambda: raw.holds("s", ready=2, consumers=0))
+        async with (old := await connect()).serve(old_code()):
+            await client.cast("added", n="new")
+            await offered(old, 15)
+            gate.open()
+            await eventually(lambda: "new" in seen)
+
+
+@pytest.mark.parametrize("transport", ["memory"])
+async def test_a_worker_that_has_stopped_no_longer_counts_as_having_declined(bus, connect):
+    seen, gate, staying, leaving = [], Gate(), await connect(), await connect()
+    async with bus.serve(new_code(seen, gate, concurrency=1)):
+        await bus.client("s").cast("added", n=0)
         await gate.reached()
-        async with (await connect()).serve(old_code()):
-            await client.cast("added", n=1)
-            await eventually(lambda: raw.holds("moorline.declined.s", ready=1), 10)
+        async with staying.serve(old_code()):
+            async with leaving.serve(old_code()):
+                await bus.client("s").cast("added", n=1)
+                await offered(leaving, 2)
+            await offered(staying, 25)
             gate.open()
             await eventually(lambda: seen == [0, 1])
+
+
+@pytest.mark.parametrize("transport", ["memory"])
+async def test_nothing_is_offered_to_a_standby(bus, connect):
+    service = moorline.Service("s")
+
+    @service.on("a", single_active=True)
+    async def work(n: int): ...
+
+    async with bus.serve(service), (await connect()).serve(service):
+        await bus.publish("a", "text")
+        await waiting_dead(bus, "s", 1)
 
 
 @on_brokers
@@ -126,16 +163,19 @@ async def test_stopping_workers_that_have_never_published_dead_letters_no_cast(b
     assert await bus.dead_letters("s").count() == 0
 
 
-@given(st.integers(1, 8), st.booleans(), st.randoms())
-def test_a_message_is_offered_until_every_worker_has_declined_it(workers, is_call, chance):
-    declined = []
-    while True:
-        worker = str(chance.randrange(workers))
-        step = handoff.next_step(declined, worker, workers, is_call=is_call)
-        if step is handoff.Step.REFUSE:
-            break
-        assert step is handoff.Step.OFFER or not is_call
-        if step is handoff.Step.OFFER_LATER:  # by then the others have had their turn
-            worker = min(set(map(str, range(workers))) - set(declined))
-        declined.append(worker)
-    assert len({*declined, worker}) == workers or (is_call and len(declined) == 4 * workers)
+@given(st.integers(1, 8), st.booleans(), st.integers(0, 10**6))
+def test_a_message_is_offered_until_every_worker_has_declined_it(workers, is_call, seed):
+    offers, declined, chance = handoff.Offers(), [], random.Random(seed)
+    while offers is not None:
+        assert handoff.Offers.parse(str(offers)) == offers
+        declined.append(worker := f"w{chance.randrange(workers)}")
+        offers = offers.after(worker, workers, is_call=is_call)
+    assert len(set(declined)) == workers or (is_call and len(declined) == 1 + 4 * workers)
+
+
+@given(st.text() | st.from_regex(r"[0-9 ]{0,40}"), st.integers(0, 2), st.booleans())
+def test_whatever_the_header_says_the_offers_end(header, consumers, is_call):
+    offers = replace(handoff.Offers.parse(header), count=handoff.MAX_OFFERS - 20)
+    for _ in range(21):
+        offers = offers and offers.after("alone", consumers, is_call=is_call)
+    assert offers is None

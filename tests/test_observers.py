@@ -349,6 +349,6 @@ async def test_a_letter_whose_headers_cannot_be_read_is_kept_in_its_place(dead, 
 
 def test_the_doctor_wants_no_consumer_for_a_queue_that_only_delays_or_counts():
     row = {"consumers": 0, "messages": 1, "exclusive": False, "auto_delete": False}
-    names = ["moorline.declined.s", "moorline.tally.0", "s"]
+    names = ["moorline.tally.0", "s"]
     backlog = next(of_queues([row | {"name": name} for name in names], 1, []))
     assert backlog.subjects == ("s (1)",)

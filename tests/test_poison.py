@@ -112,6 +112,59 @@ async def test_a_message_that_kills_workers_as_it_is_validated_is_refused_too(ne
 
 
 @in_virtual_time
+async def test_casts_that_kill_workers_do_not_get_a_slow_event_refused(net, broker):
+    handled = []
+
+    def make(process):
+        service = moorline.Service("s")
+        service.method(process.die)
+
+        @service.on("e")
+        async def slow():
+            await asyncio.sleep(10)
+            handled.append(True)
+
+        return service
+
+    async with process(net, make), moorline.connect(URL) as bus:
+        await bus.publish("e")
+        for _ in range(6):
+            await asyncio.sleep(6)
+            await bus.client("s").cast("die")
+        await asyncio.sleep(60)
+        assert handled
+        assert "e" not in [each.name for each in await bus.dead_letters("s").list()]
+
+
+@in_virtual_time
+async def test_a_handler_in_isolation_can_call_its_own_service(net, broker):
+    started, answers = asyncio.Event(), []
+
+    def make(process):
+        service = moorline.Service("s", concurrency=4)
+        service.method(lambda: 1, name="ask")
+        service.method(lambda: answers.append("cast"), name="touch", idempotent=True)
+
+        @service.on("e")
+        async def suspect(context: moorline.Context):
+            if process.deaths < 3:
+                await process.die()
+            started.set()
+            await asyncio.sleep(3)
+            answers.append(await context.bus.client("s", timeout=5).call("ask"))
+
+        return service
+
+    async with process(net, make), moorline.connect(URL) as bus:
+        await bus.publish("e")
+        await started.wait()
+        for _ in range(4):
+            await bus.client("s").cast("touch")
+        await asyncio.sleep(20)
+        assert answers == [1, *["cast"] * 4]
+
+
+@in_virtual_time
 async def test_callers_hear_within_half_a_minute_that_a_killed_worker_had_their_calls(net, broker):
     started, now = [], asyncio.get_running_loop().time
 

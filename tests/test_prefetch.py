@@ -107,7 +107,7 @@ async def test_requests_for_a_busy_server_wait_in_its_queue_and_get_their_turn(b
 
 
 @settings(max_examples=25)
-@given(st.integers(0, 10**6), st.sampled_from([1, 2, 5, 20]))
+@given(st.integers(0, 10**6), st.sampled_from([2, 5, 20]))
 def test_any_mix_of_quick_and_slow_casts_runs_once_and_none_is_held_for_long(seed, concurrency):
     async def play(_):
         runs, running, loop = Counter(), set(), asyncio.get_running_loop()
@@ -145,3 +145,40 @@ def test_any_mix_of_quick_and_slow_casts_runs_once_and_none_is_held_for_long(see
         virtual.run(play, seed)
     finally:
         broker.discard()
+
+
+@pytest.mark.parametrize("transport", ["memory"])
+async def test_a_worker_goes_on_while_what_it_hands_back_cannot_be_published(bus, moorline_broker):
+    service, done = moorline.Service("s"), []
+
+    @service.on("work", concurrency=4)
+    async def work(n: int):
+        if n >= 100:
+            moorline_broker.block()
+            await asyncio.sleep(0.2)
+        done.append(n)
+
+    async with bus.serve(service):
+        pass
+    await in_batches(124, 1, sender(bus, "event"))
+    async with bus.serve(service):
+        await eventually(lambda: len(done) >= 124 - 8, 10)
+        moorline_broker.block = lambda: None
+        moorline_broker.unblock()
+        await eventually(lambda: sorted(done) == list(range(124)))
+
+
+@pytest.mark.parametrize("transport", ["memory"])
+async def test_with_one_slot_the_casts_of_each_queue_keep_their_order(bus):
+    service, seen = moorline.Service("s", concurrency=1), []
+
+    @service.method
+    async def work(n: int):
+        seen.append(n)
+        await asyncio.sleep(0.3 * (n < 0))
+
+    async with bus.serve(service, server="one"):
+        await sender(bus, "cast")(-1)
+        await in_batches(4, 1, sender(bus, "cast", server="one"))
+        await eventually(lambda: len(seen) == 5)
+    assert seen == [-1, 0, 1, 2, 3]

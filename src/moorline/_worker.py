@@ -180,7 +180,7 @@ class Worker:
         self._parts += consumers
         if service.methods:
             self._parts.append(responder := Responder(service, crew, layout))
-            stack.callback(responder.stop)
+            stack.push_async_callback(responder.stop)
             reruns = any(each.idempotent for group in service.methods.values() for each in group)
             inlets = [
                 responder.open_inlet(

@@ -102,14 +102,3 @@ class DeadLetters:
 def _chosen(reader: Reader, ids: Iterable[str] | None) -> list[Entry]:
     wanted = None if ids is None else {ids} if isinstance(ids, str) else set(ids)
     return [entry for entry in reader.entries if wanted is None or entry.id in wanted]
-
-
-async def count_waiting(connection: Connection, queue: str) -> int:
-    """For a queue whose order does not matter: one that seems empty is asked for a message."""
-    receiver = await connection.receiver(queue)
-    try:
-        while (state := await connection.inspect(queue)).is_blank and await receiver.get():
-            pass
-        return state.ready + receiver.unsettled
-    finally:
-        receiver.abandon()

@@ -94,10 +94,10 @@ class Reader:
     async def rewrite_if_due(self) -> None:
         """Also when the queue shows that a rewrite was cut short, or overtaken by a new letter."""
         left = [entry for entry in self.entries if entry.messages[0] in self._held]
-        worn = any(
+        near_limit = any(
             each.redeliveries >= SPARE_DELIVERIES or not each.readable for each in self._held
         )
-        if not worn and list(self._held) == [entry.messages[0] for entry in left]:
+        if not near_limit and list(self._held) == [entry.messages[0] for entry in left]:
             return
         rewriting = asyncio.ensure_future(self._rewrite_all(left))
         try:

@@ -11,7 +11,6 @@ import sqlalchemy as sa
 
 import moorline
 from moorline import _json, _queues, links
-from moorline._dead_letters import count_waiting
 from moorline._drill.history import STREAMS, Note, Outcome, Seen, Sent, Stream
 from moorline._events.topology import EXCHANGE
 from moorline._rpc import wire
@@ -149,12 +148,23 @@ async def collect(connection: Connection, note: Note) -> None:
 
 async def _empty(connection: Connection, queue: str, take: Callable[[Delivery], None]) -> None:
     with suppress(NotFound):
-        if count := await count_waiting(connection, queue):
+        if count := await _count_waiting(connection, queue):
             receiver = await connection.receiver(queue)
             await receiver.consume(take, 1000)
             while (receiver.received < count or receiver.unsettled) and not receiver.closed.done():
                 await asyncio.sleep(0.05)
             await receiver.close()
+
+
+async def _count_waiting(connection: Connection, queue: str) -> int:
+    """For a queue whose order does not matter: one that seems empty is asked for a message."""
+    receiver = await connection.receiver(queue)
+    try:
+        while (state := await connection.inspect(queue)).is_blank and await receiver.get():
+            pass
+        return state.ready + receiver.unsettled
+    finally:
+        receiver.abandon()
 
 
 def _stream(name: str) -> Stream:

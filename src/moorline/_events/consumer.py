@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Hashable
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Any, Literal
@@ -21,12 +21,12 @@ from moorline._transport.interface import Delivery, Message, Receiver
 from moorline._work import failures
 from moorline._work.crew import Crew
 from moorline._work.handoff import Handoff
-from moorline._work.isolation import VERDICT
+from moorline._work.isolation import REFUSAL
 from moorline._work.ledger import Ledger
 from moorline._work.once import NotRun, Work
 from moorline._work.quarantine import SUSPECT, SUSPECT_IN_ORDER, Quarantine, returns_in_quarantine
 from moorline._work.scheduler import Job, Scheduler
-from moorline._work.settler import OF_ONE_ATTEMPT, route_to
+from moorline._work.settler import OF_ONE_ATTEMPT, Then, route_to
 
 log = logging.getLogger("moorline")
 
@@ -123,9 +123,9 @@ class Consumer:
                             await asyncio.sleep(_POLL)
             yield
 
-    def hand_back(self, job: EventJob) -> None:
+    def hand_back(self, job: EventJob, then: Then) -> None:
         """Requeued, it would come closer to quarantine with each worker that is busy."""
-        self._settler.put_back(job, self.source.queue)
+        self._settler.put_back(job, self.source.queue, then=then)
 
     def hand_back_all(self) -> None:
         for job in sorted(self.scheduler.take_waiting(), key=lambda job: job.delivery.tag):
@@ -139,10 +139,16 @@ class Consumer:
                 self._handler.signature.add_defaults(job.arguments)
             key = self._key(job.delivery, job.event.payload)
         except _json.Malformed as error:  # it may fit in another version of the service
-            self._handoff.decline(job, partial(self._malformed, job, error))
+            self._decline(job, partial(self._malformed, job, error))
             return False
         job.key = None if job.suspect else key  # a suspect holds up every key
         return True
+
+    def _decline(self, job: Job, refuse: Callable[[], None]) -> None:
+        if self._handler.single_active:  # no other worker would get it
+            refuse()
+        else:
+            self._handoff.decline(job, refuse)
 
     def _malformed(self, job: Job, error: _json.Malformed) -> None:
         self._settler.dead_letter(job, self.source.queue, f"malformed: {error}")
@@ -156,7 +162,7 @@ class Consumer:
             f"{name!r} matches no pattern of {self._handler.signature.name}. If no worker wants it "
             "any more, remove the old binding from the queue"
         )
-        self._handoff.decline(job, partial(self._failed, job, reason))
+        self._decline(job, partial(self._failed, job, reason))
 
     def _adopt(self, copy: Delivery) -> bool:
         """A handler that outlived its channel settles the redelivered copy, which need not run."""
@@ -206,7 +212,7 @@ class Consumer:
             await isolation.wait()
             await self._run(job)
         elif not await isolation.run(self._session, job.delivery, partial(self._run_suspect, job)):
-            self._settler.dead_letter(job, self.source.queue, VERDICT)
+            self._settler.dead_letter(job, self.source.queue, REFUSAL)
 
     async def _run_suspect(self, job: EventJob) -> None:
         if self._bind(job):  # only now, since a type's validator can kill a worker too

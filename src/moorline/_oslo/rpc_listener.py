@@ -32,7 +32,7 @@ class RpcListener(Listener):
             subscription.lull = partial(self.reception.lull, subscription)
 
     async def _close(self) -> None:
-        self.reception.stop()
+        await self.reception.stop()
         await super()._close()
 
 

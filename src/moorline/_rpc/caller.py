@@ -27,6 +27,7 @@ from moorline._work.compression import expanded
 log = logging.getLogger("moorline")
 
 _PREFETCH = 1024
+_CLOCKS, _CLOCK_TIMEOUT = Route("answers about the clock"), 3.0
 
 
 class _Call:
@@ -199,6 +200,7 @@ class Caller:
         call = self._calls.get(reply.call_id)
         if call is None or call.answer.done():
             self._session.counters.late_replies += reply.ending
+            self._tell_time(reply)
             return
         # The answer to a call that was sent twice may be to its first copy, and shows nothing.
         queue = call.outgoing.message.routing_key
@@ -219,6 +221,12 @@ class Caller:
             quarantined = reply.quarantined or bool(call.chase and call.chase.quarantined)
             call.chase = Chase(taken=True, quarantined=quarantined)
             self._wait_for_word(call)
+
+    def _tell_time(self, question: wire.Reply) -> None:
+        session = self._session
+        if not session.closed and (answer := wire.clock_answer(question, time.time())):
+            deadline = session.loop.time() + _CLOCK_TIMEOUT
+            session.lane(_CLOCKS).submit(Outgoing(answer, deadline, lambda _: None, False))
 
     def _expire(self, call: _Call) -> None:
         self._deadlines.remove(call)

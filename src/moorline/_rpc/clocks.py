@@ -1,72 +1,109 @@
-"""How long a caller will still wait, whatever the two hosts' clocks say. No I/O.
+"""How long a caller will still wait, whatever the two hosts' clocks say.
 
 A call carries its deadline by the caller's clock, and the time that was left when it was sent, as
-its expiration. The broker delivers nothing that has outlasted its expiration, by its own clock. So
-a request that seems to be older than that, or to come from the future, shows how far the clocks
-differ, and the caller's later requests are read with that offset.
-
-A request can also seem too old because it lay in a socket. That is allowed for when this process
-has just been paused, and when the caller's clock has lately been seen to be right.
+its expiration. If more seems to be left, this host's clock is behind by that much. If none is, it
+is either ahead or the request is late, as after a pause or an alarm. Only the caller can tell which,
+so it is asked for its time of day, and its requests are read with that offset.
 """
 
+import asyncio
 import math
-from dataclasses import dataclass
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
 
 from moorline import _headers
-from moorline._transport.interface import Message
-
-#: How often ``tick`` is to be called, in seconds.
-TICK = 0.25
+from moorline._errors import MoorlineError
+from moorline._ids import new_id
+from moorline._rpc import wire
+from moorline._rpc.layout import Layout
+from moorline._rpc.replier import Replier
+from moorline._session.session import Session
+from moorline._session.subscription import Subscription
+from moorline._transport.interface import Delivery, Message
 
 _MAX_CALLERS = 10_000
-_LATE_TICK = 0.1
-_BACKLOG_READ = 2.0  # how long after a pause messages may still be from before its end
-_PROMPT = 1.0  # a request of this age confirms the offset
-_CONFIRMED_FOR = 15.0
-_NETWORK_STALL = 7.5  # after a longer one the connection is given up
+_ANSWER_TIMEOUT = 3.0
+_ANSWER_LASTS = 10.0  # and so does the lack of one
 
 
 @dataclass(slots=True)
 class _Caller:
     offset: float = 0.0  # by how much our clock is ahead
-    confirmed_at: float = -math.inf
+    asked_until: float = -math.inf
+    waiting: list[Callable[[], None]] = field(default_factory=list)
 
 
-class ClockOffsets:
-    """``now`` is on the loop's clock, and ``wall`` is the time of day."""
+class CallerClocks:
+    """Callers go by their reply queues."""
 
-    def __init__(self, now: float) -> None:
-        self._callers: dict[str | None, _Caller] = {}  # by reply queue
-        self._ticked_at = now
-        self._paused_at = self._resumed_at = -math.inf
+    def __init__(self, session: Session, layout: Layout, replier: Replier) -> None:
+        self._session = session
+        self._layout = layout
+        self._replier = replier
+        self._callers: dict[str, _Caller] = {}
+        self._questions: dict[str | None, asyncio.Future[int]] = {}
+        self._answers: Subscription | None = None
+        self._closed = False
 
-    def tick(self, now: float) -> None:
-        if now - self._ticked_at > TICK + _LATE_TICK:
-            if self._ticked_at > self._resumed_at + _BACKLOG_READ:
-                self._paused_at = self._ticked_at
-            self._resumed_at = now
-        self._ticked_at = now
-
-    def time_left(self, message: Message, now: float, wall: float) -> float:
+    def time_left(self, message: Message, queue: str) -> float:
         allowed = math.inf if message.expiration is None else message.expiration / 1000
         if (deadline := _headers.number(message.headers, _headers.DEADLINE)) is None:
             return allowed
-        if (caller := self._callers.get(message.reply_to)) is None:
+        if (caller := self._callers.get(queue)) is None:
             if len(self._callers) >= _MAX_CALLERS:
                 self._callers.clear()
-            caller = self._callers[message.reply_to] = _Caller()
-        left = deadline / 1000 + caller.offset - wall
-        if message.expiration is None:
+            caller = self._callers[queue] = _Caller()
+        left = deadline / 1000 + caller.offset - time.time()
+        if left <= allowed:
             return left
-        if left > allowed or (left <= 0 and -left > self._longest_in_transit(caller, now)):
-            caller.offset += allowed - left
-            return allowed
-        if allowed - left < _PROMPT:
-            caller.confirmed_at = now
-        return left
+        caller.offset -= left - allowed
+        return allowed
 
-    def _longest_in_transit(self, caller: _Caller, now: float) -> float:
-        stall = _NETWORK_STALL if now < caller.confirmed_at + _CONFIRMED_FOR else 0.0
-        if now - self._ticked_at > TICK + _LATE_TICK:
-            return stall + now - self._ticked_at
-        return stall + (now - self._paused_at if now < self._resumed_at + _BACKLOG_READ else 0.0)
+    def check(self, queue: str, then: Callable[[], None]) -> bool:
+        """Ask a caller for its time, and call ``then``. False if that would tell nothing new."""
+        caller = self._callers.get(queue)
+        if caller is None or self._closed or self._session.loop.time() < caller.asked_until:
+            return False
+        if not caller.waiting:
+            self._session.supervisor.start("check of a clock", partial(self._ask, caller, queue))
+        caller.waiting.append(then)
+        return True
+
+    async def close(self) -> None:
+        self._closed = True
+        if self._answers is not None:
+            await self._answers.close()
+
+    async def _ask(self, caller: _Caller, queue: str) -> None:
+        """The answer is taken to be from the moment of asking, so that no deadline is stretched."""
+        answer = self._questions[id := new_id()] = self._session.loop.create_future()
+        try:
+            with suppress(MoorlineError, TimeoutError):
+                address, asked_at = await self._listen(), time.time()
+                self._replier.notify(queue, wire.clock_question(id, address))
+                caller.offset = asked_at - await asyncio.wait_for(answer, _ANSWER_TIMEOUT) / 1000
+        finally:
+            del self._questions[id]
+        caller.asked_until = self._session.loop.time() + _ANSWER_LASTS
+        waiting, caller.waiting = caller.waiting, []
+        for then in waiting:
+            then()
+
+    async def _listen(self) -> str:
+        if not self._closed and (self._answers is None or self._answers.ended):
+            self._answers = self._session.subscribe(self._layout.replies(), self._receive, 64)
+            self._answers.is_awaited = lambda: False
+        if self._answers is None:
+            raise TimeoutError
+        await self._session.wait_started(self._answers, _ANSWER_TIMEOUT)
+        return self._answers.address
+
+    def _receive(self, delivery: Delivery) -> None:
+        delivery.receiver.ack(delivery.tag)
+        answer = self._questions.get(delivery.message.message_id)
+        told = _headers.number(delivery.message.headers, _headers.CLOCK)
+        if answer is not None and told is not None and not answer.done():
+            answer.set_result(told)

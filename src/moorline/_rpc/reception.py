@@ -6,7 +6,6 @@ copy of either kind never runs: it waits on the open one, or is given the rememb
 
 import asyncio
 import math
-import time
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
@@ -16,9 +15,10 @@ from typing import Any
 
 from moorline import _headers, _json
 from moorline._errors import InvalidArguments, RemoteError
-from moorline._rpc import ballast, clocks, wire
+from moorline._rpc import ballast, wire
 from moorline._rpc.admission import Verdict, is_repeated, verdict
 from moorline._rpc.chase import WORD_INTERVAL
+from moorline._rpc.clocks import CallerClocks
 from moorline._rpc.layout import Layout
 from moorline._rpc.replier import Replier
 from moorline._service import Method
@@ -82,10 +82,9 @@ class Reception(ABC):
         self._layout = layout
         self._replier = Replier(session, settler, layout)
         self._ballast = b""
-        self._clocks = clocks.ClockOffsets(session.loop.time())
+        self._clocks = CallerClocks(session, layout, self._replier)
         self._inlets: list[Inlet] = []
         self._reporter: asyncio.TimerHandle | None = None
-        self._tick()
 
     @abstractmethod
     def _prepare(self, job: RequestJob) -> bool:
@@ -112,7 +111,7 @@ class Reception(ABC):
         except _json.Malformed as error:
             self._malformed(inlet, delivery, error)
             return
-        if self._is_copy(job) or self._expired_on_arrival(job):
+        if self._is_copy(job) or self._is_late(job, quarantined):
             return
         try:
             idempotent = self._prepare(job)
@@ -140,8 +139,8 @@ class Reception(ABC):
                 self._note(job, quarantined=True)
             self._admit(job)
 
-    def stop(self) -> None:
-        self._ticker.cancel()
+    async def stop(self) -> None:
+        await self._clocks.close()
 
     def begin(self, job: RequestJob) -> bool:
         """Acknowledge before running, since an oslo.messaging server runs a redelivered request."""
@@ -222,22 +221,20 @@ class Reception(ABC):
             return job.inlet.ledger.would_know(job.delivery.message.timestamp)
         return job.delivery.redeliveries == 1 and job.inlet.unstarted.get(job.id) is not None
 
-    def _expired_on_arrival(self, job: RequestJob) -> bool:
-        if job.request.call_id is None:
+    def _is_late(self, job: RequestJob, quarantined: bool) -> bool:
+        if (queue := job.request.reply_queue) is None:
             return False
         message, now = job.delivery.message, self._session.loop.time()
-        left = self._clocks.time_left(message, now, time.time())
-        if left <= 0:
+        left = self._clocks.time_left(message, queue)
+        if left > 0:
+            job.deadline = now + left
+            job.awaited_until = now + (message.expiration / 1000 if message.expiration else left)
+            return False
+        if not self._clocks.check(
+            queue, partial(self.deliver, job.inlet, job.delivery, quarantined)
+        ):
             self.expire(job)
-            return True
-        job.deadline = now + left
-        job.awaited_until = now + (message.expiration / 1000 if message.expiration else left)
-        return False
-
-    def _tick(self) -> None:
-        loop = self._session.loop
-        self._clocks.tick(loop.time())
-        self._ticker: asyncio.TimerHandle = loop.call_later(clocks.TICK, self._tick)
+        return True
 
     def _decline(self, job: RequestJob, refusal: RemoteError) -> None:
         """Other workers may have newer code. A caller can mend its own arguments, and at once."""
@@ -276,7 +273,7 @@ class Reception(ABC):
             and request.monitor
             and loop.time() < job.awaited_until
         ):
-            self._replier.progress(request.call_id, request.reply_queue)
+            self._replier.notify(request.reply_queue, wire.progress_body(request.call_id))
             job.monitor = loop.call_later(max(0.1, request.monitor / 3), self._report_progress, job)
 
     def _bury(self, job: RequestJob, reason: str, traceback: str = "") -> None:
@@ -331,4 +328,5 @@ class Reception(ABC):
             and request.call_id
             and request.reply_queue
         ):
-            self._replier.progress(request.call_id, request.reply_queue, note, quarantined)
+            body = wire.progress_body(request.call_id, note, quarantined)
+            self._replier.notify(request.reply_queue, body)

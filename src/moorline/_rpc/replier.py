@@ -60,11 +60,9 @@ class Replier:
         done = partial(self._first_try, job, call_id, message, until)
         self._submit(_REPLIES, Outgoing(message, deadline, done))
 
-    def progress(
-        self, call_id: str, queue: str, note: str | None = None, quarantined: bool = False
-    ) -> None:
+    def notify(self, queue: str, body: bytes) -> None:
         """Best effort: the call goes on, or times out, with or without it."""
-        message = self._layout.message("", queue, wire.progress_body(call_id, note, quarantined))
+        message = self._layout.message("", queue, body)
         deadline = self._session.loop.time() + _PROGRESS_TIMEOUT
         self._submit(_REPLIES, Outgoing(message, deadline, lambda _: None, mandatory=False))
 

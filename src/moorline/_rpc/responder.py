@@ -1,5 +1,6 @@
 """Runs a service's methods."""
 
+import asyncio
 import logging
 import math
 import time
@@ -18,9 +19,11 @@ from moorline._service import Service
 from moorline._session.subscription import Source
 from moorline._transport.interface import Feature
 from moorline._work.crew import Crew
-from moorline._work.isolation import VERDICT
+from moorline._work.isolation import REFUSAL
 from moorline._work.once import NotRun, Once, Work
+from moorline._work.prefetch import MAX_WAIT
 from moorline._work.scheduler import Scheduler
+from moorline._work.settler import Then
 
 log = logging.getLogger("moorline")
 
@@ -62,7 +65,7 @@ class Responder(Reception):
             else:
                 self.hand_back(job)
 
-    def hand_back(self, job: RequestJob) -> None:
+    def hand_back(self, job: RequestJob, then: Then = lambda _: None) -> None:
         """Give an unstarted request to other workers. Requeued, it would look as if run."""
         self.close(job)
         resend = job.method.idempotent or not self._layout.stock_peers
@@ -74,7 +77,10 @@ class Responder(Reception):
             # Otherwise this worker knows that it has not run, and passes on the right to run it.
             may_have_run = job.method.idempotent or self._crew.inbox is not None
             mark = {_headers.RESENT: (may_have_run and is_repeated(job.delivery)) or None}
-            self._settler.put_back(job, job.inlet.source.queue, mark, job.deadline, resend=resend)
+            queue = job.inlet.source.queue
+            self._settler.put_back(job, queue, mark, job.deadline, then=then, resend=resend)
+            return
+        then(False)
 
     def _prepare(self, job: RequestJob) -> bool:
         job.method = dispatch.find(self._service, job.request)
@@ -107,12 +113,26 @@ class Responder(Reception):
     async def _run_in_turn(self, job: RequestJob) -> None:
         isolation = self._crew.isolation
         await self._replier.wait_room()
-        if not job.suspect:
-            if job.method.idempotent and (job.repeated or job.request.call_id is None):
-                await isolation.wait()
+        if job.suspect:
+            if not await isolation.run(
+                self._session, job.delivery, partial(self._run_suspect, job)
+            ):
+                self.fail(job, wire.outcome_unknown(REFUSAL))
+            return
+        try:
+            if self._can_wait(job):  # but not for long in a slot, which a new call may need
+                async with asyncio.timeout(MAX_WAIT):
+                    await isolation.wait()
+        except TimeoutError:
+            self.hand_back(job)
+        else:
             await self._run(job)
-        elif not await isolation.run(self._session, job.delivery, partial(self._run_suspect, job)):
-            self.fail(job, wire.outcome_unknown(VERDICT))
+
+    def _can_wait(self, job: RequestJob) -> bool:
+        """A suspect may be waiting for a new call. Among stock servers, handing back can lose."""
+        if job.inlet.source.private or (self._layout.stock_peers and not job.method.idempotent):
+            return False
+        return job.request.call_id is None or (job.repeated and job.method.idempotent)
 
     async def _run_suspect(self, job: RequestJob) -> None:
         if self._bind(job):  # only now, since a type's validator can kill a worker too

@@ -1,6 +1,7 @@
 """Requests and replies as oslo.messaging writes them: JSON inside a JSON envelope."""
 
 import json
+import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from moorline import _json, _versions
+from moorline import _headers, _json, _versions
 from moorline._errors import (
     InvalidArguments,
     InvalidMessage,
@@ -25,6 +26,7 @@ from moorline._transport.interface import Message
 _CONTEXT = "_context_"
 _NOTE = "_moorline_note"
 _QUARANTINED = "_moorline_quarantined"
+_CLOCK_TO = "_moorline_clock_to"
 _OWN_LEVELS = 2  # an argument sits inside the message's object and its "args"
 _SURROGATE = re.compile("[\\ud800-\\udfff]")  # which no reply could carry back
 
@@ -152,6 +154,18 @@ def progress_body(call_id: str, note: str | None = None, quarantined: bool = Fal
     """A ``note`` tells one of our own callers why this worker will not be answering."""
     fields = {"result": None, "failure": None, "ending": False, _NOTE: note}
     return _reply(call_id, fields | {_QUARANTINED: True} if quarantined else fields)
+
+
+def clock_question(id: str, queue: str) -> bytes:
+    """Asks a caller to send its time of day to a queue. It looks like a reply to no call."""
+    return _reply(id, {"result": None, "failure": None, "ending": False, _CLOCK_TO: queue})
+
+
+def clock_answer(question: Reply, now: float) -> Message | None:
+    """None if it is no such question."""
+    if not isinstance(queue := question.fields.get(_CLOCK_TO), str):
+        return None
+    return Message("", queue, b"", question.call_id, {_headers.CLOCK: math.ceil(now * 1000)})
 
 
 def parse_reply(fields: dict[str, Any]) -> Reply:

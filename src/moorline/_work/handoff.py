@@ -1,49 +1,72 @@
 """Offers a message that this worker's code does not know to the other workers of its queue.
 
 While a service is being deployed, old and new code read the same queues. A worker that cannot take
-a message adds its id to a header and puts the message back, which uses up no attempt. The message
-is refused only once as many workers have declined it as the queue has consumers.
+a message notes that in a header and puts the message back, which uses up no attempt. The message is
+refused once every worker of the queue has declined it.
+
+It never waits in a delay queue: the broker may dead-letter a request twice, and mark neither copy.
 """
 
 import asyncio
 import math
+import re
 from collections.abc import Callable
 from contextlib import suppress
-from enum import Enum, auto
+from dataclasses import dataclass
 from functools import partial
 
-from moorline import _headers, _queues
+from moorline import _headers
 from moorline._errors import MoorlineError
 from moorline._ids import new_id
 from moorline._session.connector import CLOSE_TIMEOUT
 from moorline._session.session import Session
+from moorline._transport.interface import Connection, NotFound
+from moorline._work.prefetch import MAX_WAIT, paused_workers
 from moorline._work.scheduler import Job
-from moorline._work.settler import Settler, route_to
+from moorline._work.settler import Settler
 
-MAX_OFFERS = 200
+#: At least ten minutes' worth. A consumer of another kind may never take a message.
+MAX_OFFERS = 6000
 
-_OFFERS_OF_A_CALL = 4  # for each consumer
-_DELAY = 1000  # milliseconds
+_OFFERS_OF_A_CALL = 4  # for each worker
+_SHORTEST_ROUND = 10  # offers. A worker can be missing from the count for a moment.
+_MAX_WORKERS = 200
 _COUNT_LASTS = 1.0
 _LOOKS, _BETWEEN_LOOKS = 3, 0.015  # a consumer is missing for a moment while its prefetch changes
+_HEADER = re.compile(r"([0-9]{1,9}) ([0-9]{1,9}) ([0-9]{1,9})((?: \w{1,32}){0,200})")
 
 
-class Step(Enum):
-    OFFER = auto()
-    OFFER_LATER = auto()  # those who have not seen it are busy
-    REFUSE = auto()
+@dataclass(frozen=True, slots=True)
+class Offers:
+    """What the header holds. A round lasts while the queue has the same number of workers."""
 
+    count: int = 0
+    round_start: int = 0
+    workers: int = 0
+    declined: frozenset[str] = frozenset()  # in this round
 
-def next_step(declined: list[str], worker: str, consumers: int, *, is_call: bool) -> Step:
-    """``consumers`` is 0 if the queue did not say. A call never waits: its caller does."""
-    seen = worker in declined
-    if consumers == 1 or len(declined) >= MAX_OFFERS:
-        return Step.REFUSE
-    if seen and 0 < consumers <= len(set(declined)):
-        return Step.REFUSE
-    if is_call:
-        return Step.OFFER if len(declined) < _OFFERS_OF_A_CALL * consumers else Step.REFUSE
-    return Step.OFFER_LATER if seen else Step.OFFER
+    @classmethod
+    def parse(cls, header: str) -> "Offers":
+        if (found := _HEADER.fullmatch(header)) is None:
+            return cls()
+        return cls(int(found[1]), int(found[2]), int(found[3]), frozenset(found[4].split()))
+
+    def __str__(self) -> str:
+        return " ".join([f"{self.count} {self.round_start} {self.workers}", *self.declined])
+
+    def after(self, worker: str, workers: int, *, is_call: bool) -> "Offers | None":
+        """None if it is to be refused. ``workers`` is 0 if the queue did not say."""
+        most = min(_OFFERS_OF_A_CALL * workers, _MAX_WORKERS) if is_call else MAX_OFFERS
+        if self.count >= most or (workers == 1 and not self.count):
+            return None
+        if workers not in (0, self.workers):
+            return Offers(self.count + 1, self.count, workers, frozenset([worker]))
+        everyone = worker in self.declined and 0 < workers <= len(self.declined)
+        if everyone and (is_call or self.count >= self.round_start + _SHORTEST_ROUND):
+            return None
+        if len(declined := self.declined | {worker}) > _MAX_WORKERS:
+            return None
+        return Offers(self.count + 1, self.round_start, self.workers, declined)
 
 
 class Handoff:
@@ -54,35 +77,30 @@ class Handoff:
         self._settler = settler
         self._queue = queue
         self._id = new_id()[:8]
-        waits = _queues.forwarding_to(queue) | {"x-message-ttl": _DELAY}
-        self._later = route_to(_queues.quorum(f"moorline.declined.{queue}", waits))
         self._counting = asyncio.Lock()
         self._counted = 0, -math.inf
 
     def decline(self, job: Job, refuse: Callable[[], None], deadline: float | None = None) -> None:
-        """``deadline`` is that of a call."""
+        """``deadline`` is that of a call, which never waits: its caller does."""
         self._settler.begin()
         work = partial(self._decline, job, refuse, deadline)
         task = self._session.supervisor.start(f"handoff on {self._queue}", work)
         task.add_done_callback(lambda _: self._settler.end())
 
     async def _decline(self, job: Job, refuse: Callable[[], None], deadline: float | None) -> None:
-        consumers, is_call = await self._consumers(), deadline is not None
-        declined = (_headers.text(job.delivery.message.headers, _headers.DECLINED) or "").split()
-        step = next_step(declined, self._id, consumers, is_call=is_call)
-        if step is not Step.OFFER_LATER:
-            declined.append(self._id)
-        headers = {_headers.DECLINED: " ".join(declined)}
+        before = Offers.parse(_headers.text(job.delivery.message.headers, _headers.DECLINED) or "")
+        if self._id in before.declined and deadline is None:  # the others are busy
+            await asyncio.sleep(MAX_WAIT)
+        offers = before.after(self._id, await self._workers(), is_call=deadline is not None)
         if not job.delivery.live:
             return
-        if step is Step.REFUSE:
+        if offers is None:
             refuse()
-        elif step is Step.OFFER:
-            self._settler.put_back(job, self._queue, headers, deadline or math.inf)
         else:
-            self._settler.set_aside(job, self._queue, self._later, headers, expiration=_DELAY)
+            headers = {_headers.DECLINED: str(offers)}
+            self._settler.put_back(job, self._queue, headers, deadline or math.inf)
 
-    async def _consumers(self) -> int:
+    async def _workers(self) -> int:
         async with self._counting:
             if self._session.loop.time() > self._counted[1] + _COUNT_LASTS:
                 self._counted = await self._count(), self._session.loop.time()
@@ -91,10 +109,17 @@ class Handoff:
     async def _count(self) -> int:
         most = 0
         with suppress(MoorlineError, TimeoutError):
-            async with asyncio.timeout(CLOSE_TIMEOUT), self._session.borrow() as connection:
+            async with asyncio.timeout(2 * CLOSE_TIMEOUT), self._session.borrow() as connection:
                 if not connection.manages:
                     return 1
                 for look in range(_LOOKS):
                     await asyncio.sleep(look and _BETWEEN_LOOKS)
                     most = max(most, (await connection.inspect(self._queue)).consumers)
+                most += await _consumers(connection, paused_workers(self._queue).queue)
         return most
+
+
+async def _consumers(connection: Connection, queue: str) -> int:
+    with suppress(NotFound):
+        return (await connection.inspect(queue)).consumers
+    return 0

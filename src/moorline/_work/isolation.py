@@ -1,11 +1,10 @@
 """Runs a message that may have killed workers on its own, and counts how often that was tried.
 
-A count of deliveries cannot convict: it also rises when a worker dies of something else while it
+A count of deliveries proves nothing: it also rises when a worker dies of something else while it
 holds the message. So a tally on the broker is raised just before each run on its own, and deleted
 if the process survives that run.
 
-Only work that can come back and kill again is held up meanwhile. New calls go on, since the
-suspect's own handler may depend on them.
+Other work is held up meanwhile. New calls go on, since the suspect's own handler may depend on them.
 """
 
 import asyncio
@@ -25,7 +24,7 @@ from moorline._work.scheduler import Scheduler
 
 #: A message whose worker died in so many runs on its own is refused.
 FATAL_RUNS = 2
-VERDICT = f"it was handled on its own {FATAL_RUNS} times, and each time its worker died"
+REFUSAL = f"it was handled on its own {FATAL_RUNS} times, and each time its worker died"
 
 _TALLIES = Route("tallies")
 _TALLY_EXPIRY = 7 * 24 * 3600.0
@@ -49,12 +48,12 @@ class Isolation:
     async def run(
         self, session: Session, delivery: Delivery, work: Callable[[], Awaitable[None]]
     ) -> bool:
-        """False, without running it, if it is guilty."""
+        """False, without running it, if it has killed enough workers."""
         self.suspects += 1
         tally = _Tally(session, delivery)
         try:
             async with self._turn():
-                if innocent := await tally.count() < FATAL_RUNS:
+                if may_run := await tally.count() < FATAL_RUNS:
                     await self._drain()
                     await tally.add()
                     await work()
@@ -64,7 +63,7 @@ class Isolation:
             raise
         finally:
             self.suspects -= 1
-        return innocent
+        return may_run
 
     @asynccontextmanager
     async def _turn(self) -> AsyncIterator[None]:

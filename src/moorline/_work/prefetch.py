@@ -17,19 +17,27 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Generic
 
+from moorline import _queues
 from moorline._session import supervisor
 from moorline._session.connector import CLOSE_TIMEOUT
 from moorline._session.session import Session
 from moorline._session.subscription import Source, Subscription
-from moorline._transport.interface import Delivery
+from moorline._transport.interface import Delivery, Topology
 from moorline._work.scheduler import J, Scheduler
-from moorline._work.settler import Settler
+from moorline._work.settler import Settler, Then
 
 #: A message that has waited so many seconds for a slot is handed back.
 MAX_WAIT = 0.1
 
 _TICK = 0.02
 _MIN_STREAK = 16
+_PAUSED_EXPIRY = 600.0
+
+
+def paused_workers(queue: str) -> Source:
+    """An empty queue that workers consume while they take nothing from that one, to be counted."""
+    paused = _queues.quorum(f"moorline.paused.{queue}", _queues.expiring(_PAUSED_EXPIRY))
+    return Source(paused.name, Topology(queues=(paused,)))
 
 
 class AdaptivePrefetch(Generic[J]):
@@ -40,7 +48,7 @@ class AdaptivePrefetch(Generic[J]):
         scheduler: Scheduler[J],
         slots: int,
         most: int,
-        hand_back: Callable[[J], None],
+        hand_back: Callable[[J, Then], None],
     ) -> None:
         self._session = session
         self._settler = settler
@@ -51,6 +59,8 @@ class AdaptivePrefetch(Generic[J]):
         self._subscriptions: deque[Subscription] = deque()  # the first has the next turn
         self._timer: asyncio.TimerHandle | None = None
         self._resizing: asyncio.Task[None] | None = None
+        self._paused: dict[Subscription, Subscription] = {}  # with each one's stand-in
+        self._returning = 0  # handed back, and not confirmed. An alarm can make that last.
         self._stopped = False
 
     def subscribe(
@@ -63,7 +73,10 @@ class AdaptivePrefetch(Generic[J]):
             if self._timer is None:
                 self._timer = self._session.loop.call_later(_TICK, self._tick)
 
-        subscription = self._session.subscribe(source, receive, self._slots, consumer_timeout)
+        # With one slot, handing back would break the order in which casts run.
+        subscription = self._session.subscribe(
+            source, receive if self._slots > 1 else deliver, self._slots, consumer_timeout
+        )
         self._subscriptions.append(subscription)
         return subscription
 
@@ -72,19 +85,20 @@ class AdaptivePrefetch(Generic[J]):
         if self._resizing is not None:
             await asyncio.wait([self._resizing], timeout=CLOSE_TIMEOUT)
             await supervisor.stop(self._resizing)
+        await asyncio.gather(*(each.close() for each in self._paused.values()))
 
     @property
     def _is_busy(self) -> bool:
         return self._stopped or (self._resizing is not None and not self._resizing.done())
 
     def _widen(self, full: Subscription) -> None:
-        """With one slot, handing back would break the order in which casts have always run."""
-        slots = self._slots
-        if slots > 1 and self._scheduler.streak >= max(slots, _MIN_STREAK) and not self._is_busy:
+        quick = self._scheduler.streak >= max(self._slots, _MIN_STREAK)
+        if quick and not self._returning and not self._is_busy:
             self._resize([full], self._most)
 
     def _tick(self) -> None:
         if not self._is_busy:
+            self._show_pauses()
             self._adjust()
         needed = (
             self._is_busy
@@ -98,7 +112,8 @@ class AdaptivePrefetch(Generic[J]):
         subscriptions, oldest = self._subscriptions, self._scheduler.oldest(self._is_ours)
         full = [each for each in subscriptions if each.is_full]
         if oldest is not None:
-            if self._session.loop.time() - oldest.arrived >= MAX_WAIT and self._session.can_publish:
+            overdue = self._session.loop.time() - oldest.arrived >= MAX_WAIT
+            if overdue and not self._returning and self._session.can_publish:
                 self._scheduler.streak = 0
                 self._resize(list(subscriptions), 0)
         elif full and (free := self._free_slots()) > 0:
@@ -112,7 +127,7 @@ class AdaptivePrefetch(Generic[J]):
         """A request keeps its slot until its reply is confirmed, which bounds the replies."""
         held = sum(each.receiver.unsettled for each in self._subscriptions if each.receiver)
         others = sum(not self._is_ours(job) for job in self._scheduler.running)
-        return self._slots - held - others
+        return self._slots - max(0, held - self._returning) - others
 
     def _is_ours(self, job: J) -> bool:
         """Broadcasts, suspects and what a lost channel held cannot be handed back."""
@@ -132,4 +147,16 @@ class AdaptivePrefetch(Generic[J]):
         await asyncio.gather(*(each.resize(prefetch) for each in subscriptions))
         if not prefetch and not self._stopped:
             for job in self._scheduler.take_waiting(self._is_ours):
-                self._hand_back(job)
+                self._returning += 1
+                self._hand_back(job, self._returned)
+
+    def _returned(self, _: bool) -> None:
+        self._returning -= 1
+
+    def _show_pauses(self) -> None:
+        """Or a worker with other code would take itself for the only one."""
+        for each in self._subscriptions:
+            if not each.prefetch and each not in self._paused:
+                self._paused[each] = self._session.lease(paused_workers(each.source.queue))
+            elif each.prefetch and each in self._paused:
+                self._session.supervisor.start("end of a pause", self._paused.pop(each).close)
