@@ -35,7 +35,7 @@ async def test_a_worker_with_a_wrong_clock_answers_and_starts_nothing_that_has_e
         await bus.client("s").cast("wait")
         hasty = [bus.client("s", timeout=0.5).call(look) for _ in range(3)]
         await asyncio.gather(*hasty, return_exceptions=True)
-        await asyncio.sleep(0.3)  # a worker that is behind cannot tell the time on the way
+        await asyncio.sleep(0.3)  # the two clocks are compared to within a round trip
         gate.open()
         await bus.client("s").call(look)
     assert len(left) == 21
@@ -77,3 +77,20 @@ async def test_a_caller_that_does_not_tell_its_time_holds_up_no_other(bus, raw, 
         await raw.publish("", "s", *[body] * 50, headers={"x-moorline-deadline": 1})
         assert await bus.client("s", timeout=5).call("m") == "answered"
         assert (bus.health().counters.expired, bus.health().counters.handled) == (50, 1)
+
+
+@pytest.mark.usefixtures("wrong_clock")
+async def test_the_time_that_a_first_call_spent_in_its_queue_counts(bus, raw):
+    service = moorline.Service("s")
+
+    @service.method
+    async def look(context: moorline.Context):
+        return context.time_left
+
+    async with bus.serve(service):
+        pass
+    call = asyncio.create_task(bus.client("s", timeout=30).call(look))
+    await eventually(lambda: raw.holds("s", ready=1))
+    await asyncio.sleep(1)
+    async with bus.serve(service):
+        assert 15 < await call < 29.1

@@ -57,6 +57,7 @@ async def test_what_only_the_new_code_knows_reaches_it(bus, connect):
             await bus.publish("b", n + 2)
             await bus.publish("a", str(n + 3))
             assert await client.call("added", n=n + 4) == n + 4
+            assert await client.call("work", n=n + 4, more=1) == seen.pop(seen.index(n + 4))
         await eventually(lambda: len(seen) == 20, 10)
         assert (sorted(map(int, seen)), await bus.dead_letters("s").count()) == ([*range(20)], 0)
 
@@ -69,12 +70,12 @@ async def offered(bus, times):
 @on_brokers
 async def test_it_waits_for_a_new_worker_that_is_too_busy_to_consume(bus, connect, raw):
     seen, gate, client = [], Gate(), bus.client("s")
-    gate.open()
-    async with (await connect()).serve(new_code(seen, gate, concurrency=2)):
-        await in_batches(100, 50, lambda n: client.call("work", n=n))
-        gate.is_open = False
-        await in_batches(4, 4, lambda n: client.cast("work", n=n))
-        await eventually(lambda: raw.holds("s", ready=2, consumers=0))
+    async with (await connect()).serve(new_code(seen, gate, concurrency=2), server="one"):
+        await in_batches(2, 2, lambda n: client.cast("work", n=n))
+        await gate.reached(2)
+        await bus.client("s", server="one").cast("work", n=2)
+        await eventually(lambda: raw.holds("s", consumers=0))
+        await eventually(lambda: raw.holds("moorline.paused.s", consumers=1))
         async with (old := await connect()).serve(old_code()):
             await client.cast("added", n="new")
             await offered(old, 15)
@@ -95,6 +96,20 @@ async def test_a_worker_that_has_stopped_no_longer_counts_as_having_declined(bus
             await offered(staying, 25)
             gate.open()
             await eventually(lambda: seen == [0, 1])
+
+
+@pytest.mark.parametrize("transport", ["memory"])
+async def test_it_waits_while_the_only_new_worker_restarts(bus, connect, monkeypatch):
+    monkeypatch.setattr(handoff, "_COUNT_LASTS", 0)
+    seen, old = [], await connect()
+    async with old.serve(old_code()):
+        async with bus.serve(new_code(seen)):
+            await in_batches(2, 1, lambda n: bus.client("s").cast("added", n=n))
+            await eventually(lambda: len(seen) == 2)
+        await bus.client("s").cast("added", n=2)
+        await offered(old, 15)
+        async with bus.serve(new_code(seen)):
+            await eventually(lambda: len(seen) == 3)
 
 
 @pytest.mark.parametrize("transport", ["memory"])

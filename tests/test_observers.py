@@ -16,6 +16,7 @@ import moorline
 from moorline import _queues, links
 from moorline._cli import link as link_commands
 from moorline._dead_letters.order import Held, arrange, places
+from moorline._dead_letters.reader import Reader
 from moorline._doctor.cluster import of_queues
 from moorline._transport.interface import Message, Queue, QueueState, Unencodable
 from moorline._transport.memory import MemoryConnection, MemoryReceiver, MemorySender
@@ -352,3 +353,18 @@ def test_the_doctor_wants_no_consumer_for_a_queue_that_only_delays_or_counts():
     names = ["moorline.tally.0", "s"]
     backlog = next(of_queues([row | {"name": name} for name in names], 1, []))
     assert backlog.subjects == ("s (1)",)
+
+
+@pytest.mark.parametrize("transport", [pytest.param("rabbitmq", marks=pytest.mark.broker)])
+async def test_readings_that_are_interrupted_lose_nothing(dead, raw, connect, monkeypatch):
+    await bury(raw, *range(10))
+    hold, taken = Reader._hold, asyncio.Event()
+    monkeypatch.setattr(Reader, "_hold", lambda *arguments: (hold(*arguments), taken.set()))
+    for _ in range(23):
+        taken.clear()
+        listing = asyncio.create_task((bus := await connect()).dead_letters("s").list())
+        await asyncio.wait_for(taken.wait(), 10)
+        listing.cancel()
+        await bus.close()
+    assert [each.id for each in await dead.list()] == [f"id{n}" for n in range(10)]
+    assert await dead.count() == 10

@@ -86,7 +86,7 @@ async def test_a_call_that_kills_workers_is_not_multiplied_by_its_caller(net, br
         with pytest.raises(moorline.OutcomeUnknown, match="each time its worker died"):
             await bus.client("s", timeout=300).call("die")
         await asyncio.sleep(300)
-        assert a.deaths + b.deaths == 6
+        assert a.deaths + b.deaths in (6, 7)  # a crash can repeat the move to quarantine
 
 
 @in_virtual_time

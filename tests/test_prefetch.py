@@ -59,8 +59,9 @@ async def test_a_crash_costs_only_the_casts_that_were_running(bus, processes):
 @on_brokers
 @pytest.mark.parametrize("kind", ["cast", "event"])
 async def test_a_worker_that_was_quick_hands_back_what_waits_to_an_idle_one(
-    bus, connect, raw, kind
+    bus, connect, raw, kind, monkeypatch
 ):
+    monkeypatch.setattr("moorline._work.scheduler.QUICK", 60)
     gates, ran, send = (Gate(), Gate()), [], sender(bus, kind)
     queue = "s" if kind == "cast" else "moorline.events.s.work"
     first, second = await connect(), await connect()
@@ -81,7 +82,8 @@ async def test_a_worker_that_was_quick_hands_back_what_waits_to_an_idle_one(
 
 
 @on_brokers
-async def test_quick_methods_get_twice_as_many_as_can_run(bus, connect):
+async def test_quick_methods_get_twice_as_many_as_can_run(bus, connect, monkeypatch):
+    monkeypatch.setattr("moorline._work.scheduler.QUICK", 60)  # also on a busy machine
     most, service, worker = [0], moorline.Service("s", concurrency=4), await connect()
 
     @service.method

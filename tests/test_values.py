@@ -528,3 +528,30 @@ async def test_a_handler_can_send_on_the_headers_that_it_got(bus):
         await bus.publish("e", headers={"n": 2**40, "yes": True})
         await bus.publish("e", (await anext(events)).headers)
         assert (await anext(events)).payload == {"n": 2**40, "yes": True}
+
+
+class Cat(BaseModel):
+    name: str
+
+
+class Dog(BaseModel):
+    name: str
+
+
+@pytest.mark.parametrize(
+    ("annotation", "value"),
+    [(Cat | Dog, Dog(name="x")), (list[Cat | Dog], [Dog(name="x")]), (bytes, "abcd"), (str, b"ab")],
+)
+async def test_a_value_that_would_arrive_as_another_is_refused(
+    moorline_bus, service, annotation, value
+):
+    take = service.method(typed("take", lambda x: None, x=annotation))
+    give = service.method(typed("give", lambda: value, **{"return": annotation}))
+    either = service.method(typed("either", lambda x: x, x=Cat | Dog, **{"return": Cat | Dog}))
+    async with moorline_bus.serve(service):
+        client = moorline_bus.client("s")
+        with pytest.raises(moorline.InvalidMessage, match="would arrive as"):
+            await client.call(take, value)
+        with pytest.raises(moorline.InvalidResult, match="would arrive as"):
+            await client.call(give)
+        assert await client.call(either, Cat(name="x")) == Cat(name="x")

@@ -122,6 +122,12 @@ class Signature:
         return {name: project for name, project in found.items() if project is not None}
 
     @cached_property
+    def texts(self) -> list[tuple[str, type]]:
+        """The parameters that are ``str`` or ``bytes``."""
+        annotated = ((name, self.annotation(name)) for name in self.converters)
+        return [(name, kind) for name, kind in annotated if kind is str or kind is bytes]
+
+    @cached_property
     def result_projector(self) -> _json.Projector | None:
         _ = self.result_converter  # which refuses a type that JSON cannot carry
         return _json.projector(self.annotation("return"))

@@ -228,10 +228,33 @@ class Reader:
 
 @asynccontextmanager
 async def reading(session: Session, connection: Connection, queue: str) -> AsyncIterator[Reader]:
-    """Raises ``NotFound`` if there is no such queue."""
+    """Raises ``NotFound`` if there is no such queue.
+
+    Once it has taken a letter it runs to its end, even if cancelled: each reading that is cut short
+    would bring the letters closer to a delivery limit, and never rewrite them.
+    """
     await _inspect(connection, queue)
-    async with _turn(session, connection, queue), _holding(session, connection, queue) as reader:
-        yield reader
+    taken: asyncio.Future[Reader] = session.loop.create_future()
+    begun, released = asyncio.Event(), asyncio.Event()
+
+    async def hold() -> None:
+        async with _turn(session, connection, queue):
+            begun.set()
+            async with _holding(session, connection, queue) as reader:
+                taken.set_result(reader)
+                await released.wait()
+
+    holding = session.finish_before_close(f"reading of {queue}", hold())
+    try:
+        await asyncio.wait((taken, holding), return_when=asyncio.FIRST_COMPLETED)
+        if not taken.done():
+            holding.result()
+        yield taken.result()
+    finally:
+        released.set()
+        if not begun.is_set():
+            holding.cancel()
+    await asyncio.shield(holding)
 
 
 async def count_letters(session: Session, connection: Connection, queue: str) -> int:

@@ -3,7 +3,7 @@
 from moorline._json.convert import SCALARS, Converter, Reread, converter, unchecked
 from moorline._json.errors import Malformed, clip, reason, without_inputs
 from moorline._json.fields import Declared, declared
-from moorline._json.project import Projector, projector
+from moorline._json.project import Projector, check_text, projector
 from moorline._json.text import (
     MAX_DEPTH,
     Verbatim,
@@ -24,6 +24,7 @@ __all__ = [
     "Reread",
     "Verbatim",
     "check_size",
+    "check_text",
     "clip",
     "converter",
     "declared",

@@ -1,12 +1,16 @@
 """Before a value is written, leaves out the fields that its annotation does not have."""
 
+from contextlib import suppress
+from functools import reduce
+from operator import or_
 from typing import Any
 
 import msgspec
 
 from moorline._errors import InvalidMessage, NotSent, TooLarge
 from moorline._json import models
-from moorline._json.errors import reason
+from moorline._json.convert import converter
+from moorline._json.errors import Malformed, reason
 from moorline._json.shapes import Kind, Shape, is_record, shape_of
 from moorline._json.text import encode, loads
 from moorline._json.walk import Step, Walk, by_position, is_positional, same
@@ -29,6 +33,14 @@ def projector(annotation: Any) -> Projector | None:
             raise InvalidMessage(f"cannot encode as JSON: {reason(error)}") from None
 
     return None if step is same else project
+
+
+def check_text(annotation: Any, value: Any) -> None:
+    """Both are a string in JSON, so the receiver could not tell. Raises ``InvalidMessage``."""
+    if (annotation, type(value)) in ((str, bytes), (bytes, str)):
+        raise InvalidMessage(
+            f"{type(value).__name__} would arrive as {annotation.__name__}, changed by base64"
+        )
 
 
 class _Projection(Walk):
@@ -118,6 +130,9 @@ class _Projection(Walk):
             classes[each.cls] = self.step(each)
             generics.setdefault(_generic_base(each.cls), []).append(self.step(each))
         classes = {base: steps[0] for base, steps in generics.items() if len(steps) == 1} | classes
+        if len(alike := [e.cls for e in shape.parts if models.is_model(e.cls)]) > 1:
+            choose = converter(reduce(or_, alike), "a union")
+            classes |= {cls: _chosen_again(classes[cls], cls, choose) for cls in alike}
         by_form = self._by_form(shape)
 
         def member(value: Any) -> Any:
@@ -135,6 +150,22 @@ class _Projection(Walk):
         wanted = {k: v for k, v in value.items() if any(k in each[1] for each in records)}
         chosen: dict[str, Any] = super()._among(records, value)
         return wanted | chosen
+
+
+def _chosen_again(step: Step, cls: Any, choose: Step) -> Step:
+    """JSON has no class names, so the receiver takes the first model of a union that fits best."""
+
+    def checked(value: Any) -> Any:
+        projected = step(value)
+        with suppress(Malformed):  # which the receiver will say
+            if not isinstance(chosen := choose(loads(encode(projected))), cls):
+                raise InvalidMessage(
+                    f"a {cls.__qualname__} would arrive as a {type(chosen).__qualname__}: give the "
+                    "union's models a Literal field that tells them apart"
+                )
+        return projected
+
+    return checked
 
 
 def _generic_base(cls: Any) -> Any:

@@ -186,6 +186,9 @@ class Client:
             arguments = signature.by_name(args, kwargs) if args else kwargs
         except _json.Malformed as error:
             raise InvalidMessage(f"{known.name}: {error}") from None
+        for name, kind in signature.texts:
+            if type(value := arguments.get(name)) is not kind:
+                _json.check_text(kind, value)
         return (
             known.name,
             known,

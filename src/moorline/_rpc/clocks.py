@@ -1,9 +1,9 @@
 """How long a caller will still wait, whatever the two hosts' clocks say.
 
 A call carries its deadline by the caller's clock, and the time that was left when it was sent, as
-its expiration. If more seems to be left, this host's clock is behind by that much. If none is, it
-is either ahead or the request is late, as after a pause or an alarm. Only the caller can tell which,
-so it is asked for its time of day, and its requests are read with that offset.
+its expiration. If more seems to be left, this host's clock is behind. If none is, it is either
+ahead or the request is late, as after a pause or an alarm. Only the caller can tell, so it is asked
+for its time of day, and its requests are read with that offset.
 """
 
 import asyncio
@@ -26,12 +26,14 @@ from moorline._transport.interface import Delivery, Message
 
 _MAX_CALLERS = 10_000
 _ANSWER_TIMEOUT = 3.0
+_TOLERANCE = 1.0  # a clock that is behind by less is not asked about
 _ANSWER_LASTS = 10.0  # and so does the lack of one
 
 
 @dataclass(slots=True)
 class _Caller:
     offset: float = 0.0  # by how much our clock is ahead
+    behind: bool = False  # so its requests run, answer or not, and should not wait long for one
     asked_until: float = -math.inf
     waiting: list[Callable[[], None]] = field(default_factory=list)
 
@@ -49,6 +51,7 @@ class CallerClocks:
         self._closed = False
 
     def time_left(self, message: Message, queue: str) -> float:
+        """If it is not above 0, ``check`` first."""
         allowed = math.inf if message.expiration is None else message.expiration / 1000
         if (deadline := _headers.number(message.headers, _headers.DEADLINE)) is None:
             return allowed
@@ -59,6 +62,9 @@ class CallerClocks:
         left = deadline / 1000 + caller.offset - time.time()
         if left <= allowed:
             return left
+        caller.behind = left > allowed + _TOLERANCE and caller.asked_until == -math.inf
+        if caller.behind and not self._closed:
+            return 0.0
         caller.offset -= left - allowed
         return allowed
 
@@ -84,7 +90,8 @@ class CallerClocks:
             with suppress(MoorlineError, TimeoutError):
                 address, asked_at = await self._listen(), time.time()
                 self._replier.notify(queue, wire.clock_question(id, address))
-                caller.offset = asked_at - await asyncio.wait_for(answer, _ANSWER_TIMEOUT) / 1000
+                timeout = _TOLERANCE if caller.behind else _ANSWER_TIMEOUT
+                caller.offset = asked_at - await asyncio.wait_for(answer, timeout) / 1000
         finally:
             del self._questions[id]
         caller.asked_until = self._session.loop.time() + _ANSWER_LASTS

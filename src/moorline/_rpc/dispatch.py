@@ -55,7 +55,9 @@ def reply_with(method: Method, call_id: str, result: object, max_size: int) -> b
     try:
         data = _json.encode(result if project is None else project(result))
         if convert is not _json.unchecked:
-            convert(result if type(result) in _json.SCALARS else _json.decode(data))
+            arrives = convert(result if type(result) in _json.SCALARS else _json.decode(data))
+            if arrives is not result and type(result) in (str, bytes):
+                _json.check_text(method.signature.annotation("return"), result)
         return _json.check_size(result_body(call_id, data), max_size)
     except KeyboardInterrupt:
         raise

@@ -237,9 +237,9 @@ class Reception(ABC):
         return True
 
     def _decline(self, job: RequestJob, refusal: RemoteError) -> None:
-        """Other workers may have newer code. A caller can mend its own arguments, and at once."""
+        """Other workers may have newer code."""
         is_call = job.request.call_id is not None
-        if job.inlet.handoff is None or (is_call and isinstance(refusal, InvalidArguments)):
+        if job.inlet.handoff is None:
             self.fail(job, refusal)
         else:
             refuse = partial(self.fail, job, refusal)
@@ -305,7 +305,7 @@ class Reception(ABC):
     def _refuse(self, job: RequestJob) -> None:
         self._counters.unvouched += 1
         if job.request.call_id is None:
-            self._bury(job, f"not run: {_UNVOUCHED}")
+            self._bury(job, f"not run here: {_UNVOUCHED}")
             return
         # The first worker's reply may still come, so the caller gives it a while.
         self._note(job, f"one worker did not run it, as {_UNVOUCHED}")

@@ -6,9 +6,10 @@ connections that publish, and consumers must still be able to acknowledge.
 
 import asyncio
 import random
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
+from typing import Any
 
 from moorline import _json
 from moorline._errors import (
@@ -55,6 +56,7 @@ class Session:
         self.publishing.on_silent = self.consuming.on_silent = self._leave
         self.hold = Hold(self.publishing, self.supervisor, self.tuning.resubscribe_wait)
         self.copies = Copies(self.publishing, self.supervisor)
+        self._unfinished: set[asyncio.Task[None]] = set()
         self._leases: list[Subscription] = []
         self._lanes: dict[str, tuple[Lane, asyncio.Task[None]]] = {}
         self._subscriptions: list[Subscription] = []
@@ -152,6 +154,18 @@ class Session:
         lease.start(self.supervisor)
         return lease
 
+    def finish_before_close(self, name: str, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """For work that must not stop halfway, though whoever began it may stop waiting."""
+
+        def forget(task: asyncio.Task[None]) -> None:
+            self._unfinished.remove(task)
+            if not task.cancelled():
+                task.exception()  # nobody may be left to ask
+
+        self._unfinished.add(task := self.loop.create_task(work, name=f"moorline {name}"))
+        task.add_done_callback(forget)
+        return task
+
     async def wait_started(
         self, subscription: Subscription, timeout: float, purpose: str | None = None
     ) -> None:
@@ -205,6 +219,8 @@ class Session:
     async def close(self) -> None:
         """Flush briefly, fail what is left, clean up on the broker, and only then disconnect."""
         try:
+            if self._unfinished:
+                await asyncio.wait(self._unfinished, timeout=self.tuning.timeout)
             with suppress(TimeoutError):
                 async with loop_timeout(0 if self.publishing.trouble else CLOSE_TIMEOUT):
                     for lane, _ in list(self._lanes.values()):
@@ -212,6 +228,8 @@ class Session:
                     await self.copies.flush()
         finally:
             self.closed = True
+            for task in self._unfinished:
+                task.cancel()
             lanes, self._lanes = self._lanes, {}
             for lane, _ in lanes.values():
                 lane.close()

@@ -9,6 +9,7 @@ It never waits in a delay queue: the broker may dead-letter a request twice, and
 
 import asyncio
 import math
+import random
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -26,12 +27,13 @@ from moorline._work.scheduler import Job
 from moorline._work.settler import Settler
 
 #: At least ten minutes' worth. A consumer of another kind may never take a message.
-MAX_OFFERS = 6000
+MAX_OFFERS = 12_000
 
 _OFFERS_OF_A_CALL = 4  # for each worker
 _SHORTEST_ROUND = 10  # offers. A worker can be missing from the count for a moment.
 _MAX_WORKERS = 200
 _COUNT_LASTS = 1.0
+_RESTART = 60.0  # a worker that is found to have gone is counted for so long
 _LOOKS, _BETWEEN_LOOKS = 3, 0.015  # a consumer is missing for a moment while its prefetch changes
 _HEADER = re.compile(r"([0-9]{1,9}) ([0-9]{1,9}) ([0-9]{1,9})((?: \w{1,32}){0,200})")
 
@@ -78,7 +80,8 @@ class Handoff:
         self._queue = queue
         self._id = new_id()[:8]
         self._counting = asyncio.Lock()
-        self._counted = 0, -math.inf
+        self._counted_at, self._workers = -math.inf, 0
+        self._fewer_since = math.inf
 
     def decline(self, job: Job, refuse: Callable[[], None], deadline: float | None = None) -> None:
         """``deadline`` is that of a call, which never waits: its caller does."""
@@ -90,8 +93,9 @@ class Handoff:
     async def _decline(self, job: Job, refuse: Callable[[], None], deadline: float | None) -> None:
         before = Offers.parse(_headers.text(job.delivery.message.headers, _headers.DECLINED) or "")
         if self._id in before.declined and deadline is None:  # the others are busy
-            await asyncio.sleep(MAX_WAIT)
-        offers = before.after(self._id, await self._workers(), is_call=deadline is not None)
+            # In step, two messages could each go to the wrong worker for ever.
+            await asyncio.sleep(MAX_WAIT * random.uniform(0.5, 1))
+        offers = before.after(self._id, await self._count_workers(), is_call=deadline is not None)
         if not job.delivery.live:
             return
         if offers is None:
@@ -100,11 +104,16 @@ class Handoff:
             headers = {_headers.DECLINED: str(offers)}
             self._settler.put_back(job, self._queue, headers, deadline or math.inf)
 
-    async def _workers(self) -> int:
+    async def _count_workers(self) -> int:
+        now = self._session.loop.time
         async with self._counting:
-            if self._session.loop.time() > self._counted[1] + _COUNT_LASTS:
-                self._counted = await self._count(), self._session.loop.time()
-        return self._counted[0]
+            if now() > self._counted_at + _COUNT_LASTS:
+                found, self._counted_at = await self._count(), now()
+                if found >= self._workers or now() > self._fewer_since + _RESTART:
+                    self._workers, self._fewer_since = found, math.inf
+                else:
+                    self._fewer_since = min(self._fewer_since, now())
+        return self._workers
 
     async def _count(self) -> int:
         most = 0

@@ -4,7 +4,7 @@ A count of deliveries proves nothing: it also rises when a worker dies of someth
 holds the message. So a tally on the broker is raised just before each run on its own, and deleted
 if the process survives that run.
 
-Other work is held up meanwhile. New calls go on, since the suspect's own handler may depend on them.
+Other work is held up meanwhile. New calls go on, since the suspect's handler may depend on them.
 """
 
 import asyncio
