@@ -74,8 +74,7 @@ async def test_it_waits_for_a_new_worker_that_is_too_busy_to_consume(bus, connec
         await in_batches(2, 2, lambda n: client.cast("work", n=n))
         await gate.reached(2)
         await bus.client("s", server="one").cast("work", n=2)
-        await eventually(lambda: raw.holds("s", consumers=0))
-        await eventually(lambda: raw.holds("moorline.paused.s", consumers=1))
+        await eventually(lambda: raw.holds("s.one", ready=1))
         async with (old := await connect()).serve(old_code()):
             await client.cast("added", n="new")
             await offered(old, 15)
@@ -100,7 +99,7 @@ async def test_a_worker_that_has_stopped_no_longer_counts_as_having_declined(bus
 
 @pytest.mark.parametrize("transport", ["memory"])
 async def test_it_waits_while_the_only_new_worker_restarts(bus, connect, monkeypatch):
-    monkeypatch.setattr(handoff, "_COUNT_LASTS", 0)
+    monkeypatch.setattr("moorline._work.presence._COUNT_LASTS", 0)
     seen, old = [], await connect()
     async with old.serve(old_code()):
         async with bus.serve(new_code(seen)):

@@ -1,7 +1,6 @@
 """A name with several addresses, and a resolver that fails."""
 
 import asyncio
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -111,7 +110,6 @@ def test_a_hung_resolver_is_named_and_holds_up_no_exit(monkeypatch):
     try:
         with pytest.raises(moorline.NotSentTimeout, match="resolver gave no answer"):
             asyncio.run(connect())
-        assert any(thread.name == "moorline dial" for thread in threading.enumerate())
     finally:
         resolver.answering.set()
 

@@ -22,6 +22,7 @@ from moorline._topics import check_name
 from moorline._transport.interface import Delivery
 from moorline._work.crew import Crew
 from moorline._work.prefetch import AdaptivePrefetch
+from moorline._work.presence import Presence
 from moorline._work.quarantine import Quarantine
 from moorline._work.runner import Runner
 from moorline._work.settler import Settler
@@ -136,6 +137,7 @@ class Worker:
                 self._subscribe(crew, stack)
                 for subscription in self._subscriptions:
                     await self._session.wait_started(subscription, self._session.start_timeout)
+                await crew.presence.join()
                 log.info("serving %s", self.service.name)
                 checks[:] = [each for each in checks if each != failed]
                 self._serving = True
@@ -163,7 +165,11 @@ class Worker:
 
             clerk = Clerk(self._inbox, self._session, runner, handlers)
             await stack.enter_async_context(clerk)
-        return Crew(self._bus, self._session, runner, self._settler, self._bus._isolation, clerk)
+        presence = Presence(self._session, self.service.name)
+        stack.push_async_callback(presence.leave)
+        return Crew(
+            self._bus, self._session, runner, self._settler, self._bus._isolation, presence, clerk
+        )
 
     def _subscribe(self, crew: Crew, stack: AsyncExitStack) -> None:
         service, settler, layout = self.service, self._settler, self._bus._layout

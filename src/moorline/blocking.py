@@ -4,6 +4,8 @@ Each bus runs the asyncio bus in a background thread and forwards to it, so hear
 go on while the application is busy elsewhere. A forked child starts afresh at its first use.
 """
 
+from __future__ import annotations
+
 import atexit
 import logging
 import math
@@ -53,12 +55,12 @@ log = logging.getLogger("moorline")
 _HEALTH_TIMEOUT = 1.0
 
 
-def connect(url: str | None = None, **options: Unpack[Options]) -> "Bus":
+def connect(url: str | None = None, **options: Unpack[Options]) -> Bus:
     """As ``moorline.connect``. Without ``with``, it connects at first use and closes at exit."""
     return Bus(_connect.connect(url, **options))
 
 
-def bus_of(context: Context) -> "Bus":
+def bus_of(context: Context) -> Bus:
     """The bus that a plain handler is served by, for calls and events of its own."""
     if context.bus._pid != os.getpid():  # the handler has forked
         return Bus(context.bus._twin())
@@ -100,7 +102,7 @@ class Bus:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    def client(self, service: str, **options: Unpack[client.ClientOptions]) -> "Client":
+    def client(self, service: str, **options: Unpack[client.ClientOptions]) -> Client:
         return Client(self, lambda bus: bus.client(service, **options))
 
     def publish(
@@ -135,17 +137,17 @@ class Bus:
         *,
         server: str | None = None,
         grace: float = _worker.DEFAULT_GRACE,
-        inbox: "Inbox | Target | None" = None,
-    ) -> "Worker":
+        inbox: Inbox | Target | None = None,
+    ) -> Worker:
         return Worker(self, lambda bus: bus.serve(service, server=server, grace=grace, inbox=inbox))
 
-    def relay(self, outbox: "Outbox", *, lease: float = 5.0, max_pause: float = 30.0) -> "Relay":
+    def relay(self, outbox: Outbox, *, lease: float = 5.0, max_pause: float = 30.0) -> Relay:
         return Relay(self, lambda bus: bus.relay(outbox, lease=lease, max_pause=max_pause))
 
-    def watch(self, *patterns: str) -> "Watch":
+    def watch(self, *patterns: str) -> Watch:
         return Watch(self, lambda _: self._run(lambda bus: _now(bus.watch, *patterns)))
 
-    def dead_letters(self, service: str) -> "DeadLetters":
+    def dead_letters(self, service: str) -> DeadLetters:
         return DeadLetters(self, service)
 
     def health(self) -> Health:
@@ -298,13 +300,13 @@ class Worker(_Part["_worker.Worker | _outbox.Relay"]):
 
 
 class Relay(Worker):
-    _part: "_outbox.Relay"
+    _part: _outbox.Relay
 
     @property
-    def state(self) -> "State":
+    def state(self) -> State:
         return self._part.state
 
-    def status(self) -> "Status":
+    def status(self) -> Status:
         return self._bus._run(lambda _: self._part.status())
 
 

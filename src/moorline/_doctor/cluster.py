@@ -83,7 +83,12 @@ def of_queues(queues: list[Row], nodes: int, exchanges: list[Row]) -> Iterator[F
         "Declare them as quorum queues, or add replicas with rabbitmq-queues grow",
     )
     yield about(
-        (each["name"] for each in queues + exchanges if each["auto_delete"]),
+        (
+            each["name"]
+            for each in queues + exchanges
+            if each["auto_delete"]
+            and not each["name"].startswith(("moorline.marker.", "moorline.watch."))
+        ),
         *("warning", "auto-delete", "auto-delete queues or exchanges"),
         "Their clean-up races with clients that reconnect. Use durable ones, with x-expires",
     )

@@ -81,7 +81,7 @@ class Consumer:
         self._copies_handled = Ledger(_COPIES_REMEMBERED)
         self._finished_late: deque[tuple[Receiver, object]] = deque(maxlen=2 * self.intake.prefetch)
         self._quarantine = quarantine
-        self._handoff = Handoff(crew.session, crew.settler, self.source.queue)
+        self._handoff = Handoff(crew.session, crew.settler, crew.presence, self.source.queue)
         self._retry_routes: dict[int, Route] = {}
         crew.settler.backstopped.add(self.source.queue)
         quarantine.takers[self.source.queue] = lambda each: self.deliver(each, quarantined=True)

@@ -96,8 +96,6 @@ class Reception(ABC):
 
     def open_inlet(self, source: Source, quarantine: Quarantine | None) -> Inlet:
         self._inlets.append(inlet := Inlet(source, quarantine))
-        if not source.private and not self._layout.stock_peers:
-            inlet.handoff = Handoff(self._session, self._settler, source.queue)
         if quarantine is not None:
             quarantine.takers[source.queue] = partial(self.deliver, inlet, quarantined=True)
         return inlet

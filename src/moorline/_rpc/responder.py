@@ -14,14 +14,16 @@ from moorline._errors import RemoteError
 from moorline._rpc import dispatch, wire
 from moorline._rpc.admission import inbox_can_tell, is_repeated, sent_at
 from moorline._rpc.layout import Layout
-from moorline._rpc.reception import Reception, RequestJob
+from moorline._rpc.reception import Inlet, Reception, RequestJob
 from moorline._service import Service
 from moorline._session.subscription import Source
 from moorline._transport.interface import Feature
 from moorline._work.crew import Crew
+from moorline._work.handoff import Handoff
 from moorline._work.isolation import REFUSAL
 from moorline._work.once import NotRun, Once, Work
 from moorline._work.prefetch import MAX_WAIT
+from moorline._work.quarantine import Quarantine
 from moorline._work.scheduler import Scheduler
 from moorline._work.settler import Then
 
@@ -47,6 +49,12 @@ class Responder(Reception):
             return source
         needs = {Feature.MARKS: "So serve with an inbox, or make every method idempotent"}
         return replace(source, topology=replace(source.topology, needs=needs))
+
+    def open_inlet(self, source: Source, quarantine: Quarantine | None) -> Inlet:
+        inlet, crew = super().open_inlet(source, quarantine), self._crew
+        if source.queue == self._service.name and not self._layout.stock_peers:
+            inlet.handoff = Handoff(crew.session, crew.settler, crew.presence, source.queue)
+        return inlet
 
     def drop_lost(self) -> None:
         """Keep, within a bound, what the broker has taken back and no other worker may run."""

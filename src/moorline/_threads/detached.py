@@ -1,8 +1,8 @@
 """Blocking calls that may never return, such as to a resolver."""
 
+import _thread
 import asyncio
 import math
-import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any, TypeVar
@@ -39,7 +39,7 @@ class Detached:
             except BaseException as error:
                 outcome.set_exception(error)
 
-        threading.Thread(target=run, name="moorline dial", daemon=True).start()
+        _thread.start_new_thread(run, ())  # Thread.start() would wait, and so block eventlet's hub
         self._running.add(outcome)
         outcome.add_done_callback(self._running.discard)
         return await asyncio.wrap_future(outcome)

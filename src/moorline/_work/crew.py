@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from moorline._session.session import Session
 from moorline._work.isolation import Isolation
 from moorline._work.once import Once
+from moorline._work.presence import Presence
 from moorline._work.runner import Runner
 from moorline._work.settler import Settler
 
@@ -20,4 +21,5 @@ class Crew:
     runner: Runner
     settler: Settler
     isolation: Isolation
+    presence: Presence
     inbox: Once | None

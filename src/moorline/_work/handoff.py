@@ -2,7 +2,7 @@
 
 While a service is being deployed, old and new code read the same queues. A worker that cannot take
 a message notes that in a header and puts the message back, which uses up no attempt. The message is
-refused once every worker of the queue has declined it.
+refused once every worker of the service has declined it.
 
 It never waits in a delay queue: the broker may dead-letter a request twice, and mark neither copy.
 """
@@ -12,35 +12,29 @@ import math
 import random
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
 from moorline import _headers
-from moorline._errors import MoorlineError
 from moorline._ids import new_id
-from moorline._session.connector import CLOSE_TIMEOUT
 from moorline._session.session import Session
-from moorline._transport.interface import Connection, NotFound
-from moorline._work.prefetch import MAX_WAIT, paused_workers
+from moorline._work.prefetch import MAX_WAIT
+from moorline._work.presence import Presence
 from moorline._work.scheduler import Job
 from moorline._work.settler import Settler
 
-#: At least ten minutes' worth. A consumer of another kind may never take a message.
+#: At least ten minutes' worth. Some workers of the service may not read this queue at all.
 MAX_OFFERS = 12_000
 
 _OFFERS_OF_A_CALL = 4  # for each worker
 _SHORTEST_ROUND = 10  # offers. A worker can be missing from the count for a moment.
 _MAX_WORKERS = 200
-_COUNT_LASTS = 1.0
-_RESTART = 60.0  # a worker that is found to have gone is counted for so long
-_LOOKS, _BETWEEN_LOOKS = 3, 0.015  # a consumer is missing for a moment while its prefetch changes
 _HEADER = re.compile(r"([0-9]{1,9}) ([0-9]{1,9}) ([0-9]{1,9})((?: \w{1,32}){0,200})")
 
 
 @dataclass(frozen=True, slots=True)
 class Offers:
-    """What the header holds. A round lasts while the queue has the same number of workers."""
+    """What the header holds. A round lasts while the service has the same number of workers."""
 
     count: int = 0
     round_start: int = 0
@@ -57,7 +51,7 @@ class Offers:
         return " ".join([f"{self.count} {self.round_start} {self.workers}", *self.declined])
 
     def after(self, worker: str, workers: int, *, is_call: bool) -> "Offers | None":
-        """None if it is to be refused. ``workers`` is 0 if the queue did not say."""
+        """None if it is to be refused. ``workers`` is 0 if that is not known."""
         most = min(_OFFERS_OF_A_CALL * workers, _MAX_WORKERS) if is_call else MAX_OFFERS
         if self.count >= most or (workers == 1 and not self.count):
             return None
@@ -74,14 +68,12 @@ class Offers:
 class Handoff:
     """For one queue."""
 
-    def __init__(self, session: Session, settler: Settler, queue: str) -> None:
+    def __init__(self, session: Session, settler: Settler, presence: Presence, queue: str) -> None:
         self._session = session
         self._settler = settler
         self._queue = queue
         self._id = new_id()[:8]
-        self._counting = asyncio.Lock()
-        self._counted_at, self._workers = -math.inf, 0
-        self._fewer_since = math.inf
+        self._presence = presence
 
     def decline(self, job: Job, refuse: Callable[[], None], deadline: float | None = None) -> None:
         """``deadline`` is that of a call, which never waits: its caller does."""
@@ -95,7 +87,7 @@ class Handoff:
         if self._id in before.declined and deadline is None:  # the others are busy
             # In step, two messages could each go to the wrong worker for ever.
             await asyncio.sleep(MAX_WAIT * random.uniform(0.5, 1))
-        offers = before.after(self._id, await self._count_workers(), is_call=deadline is not None)
+        offers = before.after(self._id, await self._presence.count(), is_call=deadline is not None)
         if not job.delivery.live:
             return
         if offers is None:
@@ -103,32 +95,3 @@ class Handoff:
         else:
             headers = {_headers.DECLINED: str(offers)}
             self._settler.put_back(job, self._queue, headers, deadline or math.inf)
-
-    async def _count_workers(self) -> int:
-        now = self._session.loop.time
-        async with self._counting:
-            if now() > self._counted_at + _COUNT_LASTS:
-                found, self._counted_at = await self._count(), now()
-                if found >= self._workers or now() > self._fewer_since + _RESTART:
-                    self._workers, self._fewer_since = found, math.inf
-                else:
-                    self._fewer_since = min(self._fewer_since, now())
-        return self._workers
-
-    async def _count(self) -> int:
-        most = 0
-        with suppress(MoorlineError, TimeoutError):
-            async with asyncio.timeout(2 * CLOSE_TIMEOUT), self._session.borrow() as connection:
-                if not connection.manages:
-                    return 1
-                for look in range(_LOOKS):
-                    await asyncio.sleep(look and _BETWEEN_LOOKS)
-                    most = max(most, (await connection.inspect(self._queue)).consumers)
-                most += await _consumers(connection, paused_workers(self._queue).queue)
-        return most
-
-
-async def _consumers(connection: Connection, queue: str) -> int:
-    with suppress(NotFound):
-        return (await connection.inspect(queue)).consumers
-    return 0

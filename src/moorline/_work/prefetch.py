@@ -17,12 +17,11 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Generic
 
-from moorline import _queues
 from moorline._session import supervisor
 from moorline._session.connector import CLOSE_TIMEOUT
 from moorline._session.session import Session
 from moorline._session.subscription import Source, Subscription
-from moorline._transport.interface import Delivery, Topology
+from moorline._transport.interface import Delivery
 from moorline._work.scheduler import J, Scheduler
 from moorline._work.settler import Settler, Then
 
@@ -31,13 +30,6 @@ MAX_WAIT = 0.1
 
 _TICK = 0.02
 _MIN_STREAK = 16
-_PAUSED_EXPIRY = 600.0
-
-
-def paused_workers(queue: str) -> Source:
-    """An empty queue that workers consume while they take nothing from that one, to be counted."""
-    paused = _queues.quorum(f"moorline.paused.{queue}", _queues.expiring(_PAUSED_EXPIRY))
-    return Source(paused.name, Topology(queues=(paused,)))
 
 
 class AdaptivePrefetch(Generic[J]):
@@ -59,7 +51,6 @@ class AdaptivePrefetch(Generic[J]):
         self._subscriptions: deque[Subscription] = deque()  # the first has the next turn
         self._timer: asyncio.TimerHandle | None = None
         self._resizing: asyncio.Task[None] | None = None
-        self._paused: dict[Subscription, Subscription] = {}  # with each one's stand-in
         self._returning = 0  # handed back, and not confirmed. An alarm can make that last.
         self._stopped = False
 
@@ -85,7 +76,6 @@ class AdaptivePrefetch(Generic[J]):
         if self._resizing is not None:
             await asyncio.wait([self._resizing], timeout=CLOSE_TIMEOUT)
             await supervisor.stop(self._resizing)
-        await asyncio.gather(*(each.close() for each in self._paused.values()))
 
     @property
     def _is_busy(self) -> bool:
@@ -98,7 +88,6 @@ class AdaptivePrefetch(Generic[J]):
 
     def _tick(self) -> None:
         if not self._is_busy:
-            self._show_pauses()
             self._adjust()
         needed = (
             self._is_busy
@@ -152,11 +141,3 @@ class AdaptivePrefetch(Generic[J]):
 
     def _returned(self, _: bool) -> None:
         self._returning -= 1
-
-    def _show_pauses(self) -> None:
-        """Or a worker with other code would take itself for the only one."""
-        for each in self._subscriptions:
-            if not each.prefetch and each not in self._paused:
-                self._paused[each] = self._session.lease(paused_workers(each.source.queue))
-            elif each.prefetch and each in self._paused:
-                self._session.supervisor.start("end of a pause", self._paused.pop(each).close)

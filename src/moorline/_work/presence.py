@@ -1,0 +1,70 @@
+"""How many workers a service has: each consumes one empty queue, which counts them.
+
+The consumers of a queue of work say little. A busy worker may have none, or many that are cancelled
+and still hold a message.
+"""
+
+import asyncio
+import math
+from contextlib import suppress
+
+from moorline import _queues
+from moorline._errors import MoorlineError
+from moorline._session.connector import CLOSE_TIMEOUT
+from moorline._session.session import Session
+from moorline._session.subscription import Source, Subscription
+from moorline._transport.interface import Topology
+
+_EXPIRY = 600.0
+_COUNT_LASTS = 1.0
+_RESTART = 60.0  # a worker that is found to have gone is counted for so long
+
+
+class Presence:
+    def __init__(self, session: Session, service: str) -> None:
+        self._session = session
+        self._queue = _queues.quorum(f"moorline.workers.{service}", _queues.expiring(_EXPIRY))
+        self._consumer: Subscription | None = None
+        self._joined = asyncio.Event()
+        self._counting = asyncio.Lock()
+        self._counted_at, self._workers = -math.inf, 0
+        self._fewer_since = math.inf
+
+    async def join(self) -> None:
+        """Where the broker or the login does not allow that, the worker counts as the only one."""
+        session, connection = self._session, self._session.consuming.connection
+        try:
+            if connection is None or connection.manages:
+                source = Source(self._queue.name, Topology(queues=(self._queue,)))
+                self._consumer = session.lease(source)
+                with suppress(MoorlineError):
+                    await session.wait_started(self._consumer, session.start_timeout)
+        finally:
+            self._joined.set()
+
+    async def leave(self) -> None:
+        self._joined.set()
+        if self._consumer is not None:
+            await self._consumer.close()
+
+    async def count(self) -> int:
+        """This one included. 0 if the broker does not say."""
+        now = self._session.loop.time
+        async with self._counting:
+            if now() > self._counted_at + _COUNT_LASTS:
+                found, self._counted_at = await self._ask(), now()
+                if found >= self._workers or now() > self._fewer_since + _RESTART:
+                    self._workers, self._fewer_since = found, math.inf
+                else:
+                    self._fewer_since = min(self._fewer_since, now())
+        return self._workers
+
+    async def _ask(self) -> int:
+        with suppress(MoorlineError, TimeoutError):
+            async with asyncio.timeout(2 * CLOSE_TIMEOUT):
+                await self._joined.wait()
+                if self._consumer is None or not self._consumer.started:
+                    return 1
+                async with self._session.borrow() as connection:
+                    return (await connection.inspect(self._queue.name)).consumers
+        return 0
