@@ -97,11 +97,12 @@ class Bus:
         addressed = self._dialect.address(message, priority)
         for _, each in addressed:
             session.check_size(each.body)
-        given = tuning.timeout if timeout is None else seconds("timeout", timeout)
-        deadline = session.loop.time() + given
+        left = tuning.timeout if timeout is None else seconds("timeout", timeout)
+        deadline = session.loop.time() + left if len(addressed) > 1 else None
         outlasts = timeout is None and self._outlasts_hold
         for route, each in addressed:
-            left = deadline - session.loop.time()
+            if deadline is not None:
+                left = deadline - session.loop.time()
             sending = session.send(
                 route, each, left, mandatory=require_subscriber, outlasts_hold=outlasts
             )

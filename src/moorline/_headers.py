@@ -88,6 +88,8 @@ def hops(headers: Mapping[str, Any] | None) -> list[dict[str, Any]]:
 
 def may_be_copy(headers: Mapping[str, Any] | None) -> bool:
     """Whether its sender, or a link on its way, may have sent it before."""
-    return bool(
-        headers and (headers.get(RESENT) or any(h.get("redelivered") for h in hops(headers)))
-    )
+    if not headers:
+        return False
+    if headers.get(RESENT):
+        return True
+    return HOPS in headers and any(hop.get("redelivered") for hop in hops(headers))

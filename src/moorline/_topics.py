@@ -18,7 +18,7 @@ def check_name(kind: str, name: str, limit: int = 100) -> str:
 
 
 def check_event_name(name: str) -> str:
-    if not _is_key(name, MAX_KEY_BYTES) or _has_wildcard(name):
+    if not isinstance(name, str) or not _is_event_name(name):
         raise InvalidMessage(
             f"{name!r} cannot be an event name: use 1 to {MAX_KEY_BYTES} bytes of printable text "
             "without * or #"
@@ -50,6 +50,11 @@ def matches(pattern: str, name: str) -> bool:
         if not reached:
             return False
     return len(words) in reached
+
+
+@lru_cache(maxsize=1024)
+def _is_event_name(name: str) -> bool:
+    return _is_key(name, MAX_KEY_BYTES) and not _has_wildcard(name)
 
 
 def _is_key(text: object, limit: int) -> bool:

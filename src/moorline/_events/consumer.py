@@ -5,7 +5,7 @@ import logging
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
 from contextlib import asynccontextmanager, suppress
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, Literal
 
 from moorline import _headers, _json
@@ -23,7 +23,7 @@ from moorline._work.crew import Crew
 from moorline._work.handoff import Handoff
 from moorline._work.isolation import REFUSAL
 from moorline._work.ledger import Ledger
-from moorline._work.once import NotRun, Work
+from moorline._work.once import NotRun, Once, Work
 from moorline._work.quarantine import SUSPECT, SUSPECT_IN_ORDER, Quarantine, returns_in_quarantine
 from moorline._work.scheduler import Job, Scheduler
 from moorline._work.settler import OF_ONE_ATTEMPT, Then, route_to
@@ -70,6 +70,7 @@ class Consumer:
         )
         self._service = service
         self._handler = handler
+        self._wants = lru_cache(1024)(lambda name: any(matches(p, name) for p in handler.patterns))
         self._in_order = bool(handler.ordered) or handler.intake.concurrency == 1
         # Handing an event back would break the order, and would not reach a standby.
         self.adapts = handler.intake.adaptive and not self._in_order and not handler.single_active
@@ -90,7 +91,8 @@ class Consumer:
         if delivery.redeliveries and (self._adopt(delivery) or self._was_finished(delivery)):
             self._session.counters.duplicates += 1
             return
-        returns = returns_in_quarantine(delivery, quarantined)
+        marked = quarantined or delivery.message.headers
+        returns = returns_in_quarantine(delivery, quarantined) if marked else None
         if returns is None and delivery.redeliveries >= self._suspect:
             self._quarantine.admit(Job(delivery), self.source.queue)
             return
@@ -99,7 +101,7 @@ class Consumer:
         except _json.Malformed as error:
             self._malformed(Job(delivery), error)
             return
-        if not any(matches(pattern, event.name) for pattern in self._handler.patterns):
+        if not self._wants(event.name):
             self._pass_over(Job(delivery), event.name)
             return
         job = EventJob(delivery, event)
@@ -137,7 +139,7 @@ class Consumer:
             job.arguments = {} if self._parameter is None else {self._parameter: job.event.payload}
             if self._handler.signature.defaults:
                 self._handler.signature.add_defaults(job.arguments)
-            key = self._key(job.delivery, job.event.payload)
+            key = self._key(job.delivery, job.event.payload) if self._handler.ordered else None
         except _json.Malformed as error:  # it may fit in another version of the service
             self._decline(job, partial(self._malformed, job, error))
             return False
@@ -222,9 +224,9 @@ class Consumer:
         if not job.delivery.live:
             return
         signature, message = self._handler.signature, job.delivery.message
-        name, id, attempt = job.event.name, job.event.id, _attempt(job)
+        name, id = job.event.name, job.event.id
         # An outbox sends one event over and over for as long as another subscriber's queue is full.
-        resent = id is not None and _headers.may_be_copy(message.headers)
+        resent = message.headers and id is not None and _headers.may_be_copy(message.headers)
         copy = f"{name} {id} {hash(message.body)}" if resent else None
         if copy is not None and self._copies_handled.get(copy) is not None:
             self._session.counters.duplicates += 1
@@ -239,14 +241,18 @@ class Consumer:
                 headers=job.event.headers(message),
                 request_context=job.event.request_context,
                 key=_headers.text(message.headers, _headers.KEY),
-                attempt=attempt,
+                attempt=_attempt(job),
                 redelivered=bool(
                     job.delivery.redeliveries or _headers.may_be_copy(message.headers)
                 ),
             )
-        error = await self._perform(job, arguments)
-        if error is NotRun.UNWANTED:
+        if self._crew.inbox is None:
+            call = partial(signature.function, **arguments)
+            _, error = await self._crew.runner.run(signature, call)
+        elif (outcome := await self._run_once(job, self._crew.inbox)) is NotRun.UNWANTED:
             return
+        else:
+            error = outcome
         if error is None:
             if copy is not None:
                 self._copies_handled.record(copy, b"")
@@ -254,20 +260,15 @@ class Consumer:
         else:
             log.warning(
                 "%s failed on event %r, id %r, in attempt %d of %d",
-                *(signature.name, name, id, attempt, self._handler.retry.attempts),
+                *(signature.name, name, id, _attempt(job), self._handler.retry.attempts),
                 exc_info=error,
             )
             self._failed(job, failures.summary_of(error), failures.traceback_of(error))
 
-    async def _perform(
-        self, job: EventJob, arguments: dict[str, Any]
+    async def _run_once(
+        self, job: EventJob, inbox: Once
     ) -> BaseException | Literal[NotRun.UNWANTED] | None:
         signature, name, id = self._handler.signature, job.event.name, job.event.id
-        if self._crew.inbox is None:
-            _, error = await self._crew.runner.run(
-                signature, partial(signature.function, **arguments)
-            )
-            return error
         errors: list[BaseException] = []
 
         def conclude(_: object, error: BaseException | None) -> bytes | None:
@@ -275,8 +276,8 @@ class Consumer:
             return b"" if error is None else None
 
         identity = None if id is None else repr((self.source.queue, name, id))
-        work = Work(identity, signature, arguments, True, conclude, lambda: job.delivery.live)
-        if await self._crew.inbox.once(work) is NotRun.UNWANTED:
+        work = Work(identity, signature, job.arguments, True, conclude, lambda: job.delivery.live)
+        if await inbox.once(work) is NotRun.UNWANTED:
             return NotRun.UNWANTED
         return errors[0] if errors else None
 

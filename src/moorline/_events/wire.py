@@ -29,7 +29,7 @@ def to_message(
     app_id: str,
 ) -> Message:
     table: dict[str, Any] = {}
-    for header, value in (headers or {}).items():
+    for header, value in headers.items() if headers else ():
         table[_check_header(header, value)] = value
     if key is not None:
         table[_headers.KEY] = _check_text("a key", key)

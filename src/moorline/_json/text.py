@@ -15,6 +15,7 @@ from moorline._json.errors import Malformed, reason
 MAX_DEPTH = 64
 
 _MASK = b'"**********"'
+_ASTERISK, _BRACKET = b"*["
 _SECRET = re.compile(r"Secret\w*\(b?\W+\*{10}")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _ONE_BRACKET = bytes.maketrans(b"{}", b"[]")
@@ -47,9 +48,10 @@ def encode(value: object, max_depth: int = MAX_DEPTH) -> bytes:
     """A user's value as JSON. Raises ``InvalidMessage`` or ``TooLarge``."""
     try:
         data = dumps(value)
-        if b"null" in data:  # msgspec writes NaN and infinity as null, which would be a wrong value
+        # msgspec writes NaN and infinity as null. To find is quicker than ``in``, for bytes.
+        if data.find(b"null") >= 0:
             _check_finite(msgspec.to_builtins(value, enc_hook=_with_floats))
-        if _MASK in data and _has_secret(value):
+        if _ASTERISK in data and _MASK in data and _has_secret(value):
             raise ValueError(
                 "Pydantic would send a secret as asterisks: give its field a serializer"
             )
@@ -96,7 +98,7 @@ def decode(data: bytes, max_depth: int = MAX_DEPTH, verbatim: bool = False) -> A
 
 def nests_deeper(data: bytes, limit: int) -> bool:
     """Whether JSON nests deeper than ``limit``, in linear time and without parsing it."""
-    if len(data) <= limit or data.count(b"[") + data.count(b"{") <= limit:
+    if len(data) <= limit or (_BRACKET in data and data.count(b"[")) + data.count(b"{") <= limit:
         return False
     if b"\\" in data:
         data = data.replace(b"\\\\", b"").replace(b'\\"', b"")

@@ -118,12 +118,19 @@ class Reception(ABC):
             return
         if self._layout.stock_peers and not self._ballast:
             self._ballast = ballast.quiet_request(job.request)
-        returns = returns_in_quarantine(delivery, quarantined) if job.repeated else None
+        if job.repeated or quarantined:
+            self._admit_repeated(job, idempotent, quarantined)
+        else:
+            self._admit(job)
+
+    def _admit_repeated(self, job: RequestJob, idempotent: bool, quarantined: bool) -> None:
+        delivery, inlet = job.delivery, job.inlet
+        returns = returns_in_quarantine(delivery, quarantined)
         suspect_after = SUSPECT_CALL if job.request.call_id else SUSPECT
         decision = verdict(
             idempotent=idempotent,
             repeated=job.repeated,
-            vouched=job.repeated and self._can_vouch(job),
+            vouched=self._can_vouch(job),
             suspect=returns is None and delivery.redeliveries >= suspect_after,
         )
         if decision is Verdict.REFUSE:

@@ -113,7 +113,7 @@ def parse_request(fields: dict[str, Any]) -> Request:
         _optional_text(fields, "_unique_id") or call_id,
         call_id,
         reply_queue,
-        monitor if isinstance(monitor, int | float) and 0 < monitor < 1e9 else None,
+        monitor if monitor and isinstance(monitor, int | float) and 0 < monitor < 1e9 else None,
         fields,
     )
 

@@ -46,6 +46,8 @@ MAX_PENDING_BYTES = 256 * 1024 * 1024
 _LANDING = 1.0  # how long writing pauses for those flying, before a change of sender is put off
 _CALM = 10.0  # after so long without a rejection, the next changes the sender at once
 
+_ACCEPTED = Outcome.ACCEPTED  # a member of an enum is slow to look up
+
 
 class Lane:
     def __init__(
@@ -275,7 +277,7 @@ class Lane:
         self.lookout.answered()
         if self._suspects:
             self._suspects -= 1
-        if outcome is Outcome.ACCEPTED:
+        if outcome is _ACCEPTED:
             self._counters.confirmed += 1
             if self._copies is not None and outgoing.mandatory:
                 self._copies.add(outgoing.message)

@@ -100,12 +100,20 @@ class Session:
         """Return once the broker has confirmed it. Cancelled, it may or may not have been sent."""
         outcome: asyncio.Future[MoorlineError | None] = self.loop.create_future()
 
-        def done(error: MoorlineError | None) -> None:
+        def done(error: "MoorlineError | None") -> None:  # quoted, or each send would evaluate it
             if not outcome.done():
                 outcome.set_result(error)
 
-        outgoing = Outgoing(message, self.loop.time() + timeout, done, mandatory, resend=resend)
-        outgoing.outlasts_hold = outlasts_hold
+        outgoing = Outgoing(
+            message,
+            self.loop.time() + timeout,
+            done,
+            mandatory,
+            False,
+            False,
+            resend,
+            outlasts_hold,
+        )
         lane = self.lane(route)
         lane.submit(outgoing)
         try:

@@ -59,7 +59,8 @@ class Scheduler(Generic[J]):
                 return
             self._behind[job.key] = deque()
         self._ready.append(job)
-        self._start()
+        if len(self.running) < self._concurrency:
+            self._start()
 
     def pause(self) -> None:
         """Start nothing more."""
@@ -111,4 +112,5 @@ class Scheduler(Generic[J]):
                     self._ready.append(line.popleft())
                 else:
                     del self._behind[job.key]
-            self._start()
+            if self._ready:
+                self._start()

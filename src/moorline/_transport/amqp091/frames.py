@@ -110,7 +110,8 @@ _common = lru_cache(1024)(_short)
 
 
 def _properties(message: Message) -> tuple[int, bytes]:
-    flags, parts = 0, list[Any]()
+    flags = 0
+    parts: list[Any] = []
     if message.content_type is not None:
         flags |= _CONTENT_TYPE
         parts.append(_common(message.content_type))
