@@ -134,10 +134,9 @@ class Worker:
                     await stack.enter_async_context(self.service.lifespan(self._bus))
                 crew = await self._assemble(stack)
                 stack.push_async_callback(self._drain)
-                self._subscribe(crew, stack)
+                await self._subscribe(crew, stack)
                 for subscription in self._subscriptions:
                     await self._session.wait_started(subscription, self._session.start_timeout)
-                await crew.presence.join()
                 log.info("serving %s", self.service.name)
                 checks[:] = [each for each in checks if each != failed]
                 self._serving = True
@@ -171,7 +170,7 @@ class Worker:
             self._bus, self._session, runner, self._settler, self._bus._isolation, presence, clerk
         )
 
-    def _subscribe(self, crew: Crew, stack: AsyncExitStack) -> None:
+    async def _subscribe(self, crew: Crew, stack: AsyncExitStack) -> None:
         service, settler, layout = self.service, self._settler, self._bus._layout
         quarantines: dict[str | None, Quarantine] = {None: Quarantine(service.name, settler)}
         if self._server is not None:
@@ -184,9 +183,11 @@ class Worker:
             for handler in service.handlers.values()
         ]
         self._parts += consumers
-        if service.methods:
-            self._parts.append(responder := Responder(service, crew, layout))
+        if responder := Responder(service, crew, layout) if service.methods else None:
+            self._parts.append(responder)
             stack.push_async_callback(responder.stop)
+        await crew.presence.join()
+        if responder:
             reruns = any(each.idempotent for group in service.methods.values() for each in group)
             inlets = [
                 responder.open_inlet(

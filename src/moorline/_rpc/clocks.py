@@ -34,6 +34,7 @@ _ANSWER_LASTS = 10.0  # and so does the lack of one
 class _Caller:
     offset: float = 0.0  # by how much our clock is ahead
     behind: bool = False  # so its requests run, answer or not, and should not wait long for one
+    silent: bool = False  # it did not answer the last time
     asked_until: float = -math.inf
     waiting: list[Callable[[], None]] = field(default_factory=list)
 
@@ -62,11 +63,9 @@ class CallerClocks:
         left = deadline / 1000 + caller.offset - time.time()
         if left <= allowed:
             return left
-        caller.behind = left > allowed + _TOLERANCE and caller.asked_until == -math.inf
-        if caller.behind and not self._closed:
-            return 0.0
-        caller.offset -= left - allowed
-        return allowed
+        unexplained = left > allowed + _TOLERANCE and not caller.silent and not self._closed
+        caller.behind = unexplained and self._session.loop.time() >= caller.asked_until
+        return 0.0 if caller.behind else allowed
 
     def check(self, queue: str, then: Callable[[], None]) -> bool:
         """Ask a caller for its time, and call ``then``. False if that would tell nothing new."""
@@ -94,6 +93,7 @@ class CallerClocks:
                 caller.offset = asked_at - await asyncio.wait_for(answer, timeout) / 1000
         finally:
             del self._questions[id]
+        caller.silent = not answer.done() or answer.cancelled()
         caller.asked_until = self._session.loop.time() + _ANSWER_LASTS
         waiting, caller.waiting = caller.waiting, []
         for then in waiting:

@@ -9,13 +9,12 @@ import math
 from contextlib import suppress
 
 from moorline import _queues
-from moorline._errors import MoorlineError
+from moorline._errors import ConfigError, MoorlineError
 from moorline._session.connector import CLOSE_TIMEOUT
 from moorline._session.session import Session
 from moorline._session.subscription import Source, Subscription
-from moorline._transport.interface import Topology
+from moorline._transport.interface import Feature, Topology
 
-_EXPIRY = 600.0
 _COUNT_LASTS = 1.0
 _RESTART = 60.0  # a worker that is found to have gone is counted for so long
 
@@ -23,27 +22,23 @@ _RESTART = 60.0  # a worker that is found to have gone is counted for so long
 class Presence:
     def __init__(self, session: Session, service: str) -> None:
         self._session = session
-        self._queue = _queues.quorum(f"moorline.workers.{service}", _queues.expiring(_EXPIRY))
+        self._service = service
+        self._queue = _queues.quorum(f"moorline.workers.{service}")
         self._consumer: Subscription | None = None
-        self._joined = asyncio.Event()
         self._counting = asyncio.Lock()
         self._counted_at, self._workers = -math.inf, 0
         self._fewer_since = math.inf
 
     async def join(self) -> None:
         """Where the broker or the login does not allow that, the worker counts as the only one."""
-        session, connection = self._session, self._session.consuming.connection
-        try:
-            if connection is None or connection.manages:
-                source = Source(self._queue.name, Topology(queues=(self._queue,)))
-                self._consumer = session.lease(source)
-                with suppress(MoorlineError):
-                    await session.wait_started(self._consumer, session.start_timeout)
-        finally:
-            self._joined.set()
+        session = self._session
+        topology = Topology(queues=(self._queue,), needs={Feature.MANAGEMENT: ""})
+        self._consumer = session.lease(Source(self._queue.name, topology))
+        with suppress(ConfigError):
+            purpose = f"start serving {self._service}"
+            await session.wait_started(self._consumer, session.start_timeout, purpose)
 
     async def leave(self) -> None:
-        self._joined.set()
         if self._consumer is not None:
             await self._consumer.close()
 
@@ -60,11 +55,9 @@ class Presence:
         return self._workers
 
     async def _ask(self) -> int:
+        if self._consumer is None or not self._consumer.started:
+            return 1
         with suppress(MoorlineError, TimeoutError):
-            async with asyncio.timeout(2 * CLOSE_TIMEOUT):
-                await self._joined.wait()
-                if self._consumer is None or not self._consumer.started:
-                    return 1
-                async with self._session.borrow() as connection:
-                    return (await connection.inspect(self._queue.name)).consumers
+            async with asyncio.timeout(2 * CLOSE_TIMEOUT), self._session.borrow() as connection:
+                return (await connection.inspect(self._queue.name)).consumers
         return 0
