@@ -73,7 +73,8 @@ async def test_withheld_credit_is_waited_out_on_one_link(peer, connect, outbox):
         with pytest.raises(moorline.NotSentTimeout, match="too many connections"):
             await connect(wait=0.1)
         session = bus._link()[0]
-        session.tuning = replace(session.tuning, timeout=30)
+        session.tuning, tried = replace(session.tuning, timeout=30), len(failures)
+        await eventually(lambda: len(failures) > tried)  # the last with 20 ms, which could repeat
         peer.withhold_credit(False)
         await status_when(outbox, state="flowing", backlog=0)
     assert sorted(bodies(peer)) == list(range(300))
