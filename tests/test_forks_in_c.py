@@ -15,6 +15,10 @@ from moorline._threads import hub, logs
 from tests.support.processes import note
 
 def fork():
+    if sys.version_info >= (3, 14) and logs._diversions and not hub.is_green():
+        # Without its hooks, the collector would write to the stacks of the parent's threads,
+        # which the child's threads reuse.
+        return os.fork()
     # Python itself deadlocks in the child if another thread was waiting for the GIL just then.
     sys.setswitchinterval(60)
     arrived, forked = queue.SimpleQueue(), queue.SimpleQueue()

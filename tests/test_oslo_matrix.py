@@ -108,16 +108,16 @@ async def test_every_client_works_with_every_server(
 ):
     fleet.options, noted = options, fleet.processes.noted
     servers = await asyncio.gather(*(fleet.server(each, each, LISTEN="1") for each in drivers))
+    # RabbitMQ 3.10 rejects what is sent to a quorum queue that another connection is still making.
+    first, *notifiers = product(drivers, ("messaging", "messagingv2"))
+    await asyncio.to_thread(notify, fleet, *first)
     with ThreadPoolExecutor(20) as pool:
         jobs = [
             *(
                 pool.submit(use_native if by == "native" else use_oslo, fleet, by, to)
                 for by, to in product(drivers, repeat=2)
             ),
-            *(
-                pool.submit(notify, fleet, *each)
-                for each in product(drivers, ("messaging", "messagingv2"))
-            ),
+            *(pool.submit(notify, fleet, *each) for each in notifiers),
         ]
         await asyncio.gather(*map(asyncio.wrap_future, jobs))
     records = [
