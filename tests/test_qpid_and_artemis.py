@@ -66,15 +66,15 @@ async def test_withheld_credit_is_waited_out_on_one_link(peer, connect, outbox):
         await eventually(lambda: len(failures) >= tried + 200)
         assert "withholds credit" in (await status_when(outbox, state="flow-stopped")).last_error
         assert (peer.count, opened["connections"], opened["transfers"]) == (opened, 1, 0)
-        with pytest.raises(moorline.NotSentTimeout, match="withholds credit"):
-            await bus.publish("e", -1, timeout=1.5)
         for _ in range(4):
             await connect()  # the other four connections are still to be had
         with pytest.raises(moorline.NotSentTimeout, match="too many connections"):
             await connect(wait=0.1)
         session = bus._link()[0]
-        session.tuning, tried = replace(session.tuning, timeout=30), len(failures)
-        await eventually(lambda: len(failures) > tried)  # the last with 20 ms, which could repeat
+        session.tuning = replace(session.tuning, timeout=30)
+        # This outlasts the sends with 20 ms, which could expire as they go out and be repeated.
+        with pytest.raises(moorline.NotSentTimeout, match="withholds credit"):
+            await bus.publish("e", -1, timeout=1.5)
         peer.withhold_credit(False)
         await status_when(outbox, state="flowing", backlog=0)
     assert sorted(bodies(peer)) == list(range(300))

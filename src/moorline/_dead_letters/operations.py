@@ -1,5 +1,6 @@
 """What can be done with a service's dead letters."""
 
+import builtins
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
 
@@ -30,7 +31,7 @@ class DeadLetters:
         self._service = service
         self._queue = _queues.dead_letters(service).name
 
-    async def list(self, limit: int = 100) -> list[DeadLetter]:
+    async def list(self, limit: int = 100) -> builtins.list[DeadLetter]:
         """Up to ``limit`` of them, the oldest first."""
         async with self._reading() as reader:
             return [read(reader.message(entry)) for entry in reader.entries[: max(0, limit)]]
