@@ -359,8 +359,19 @@ FORGET_QUEUES = (
 async def test_an_agent_recovers_when_the_broker_forgets_its_new_queues_and_says_nothing(
     fleet, cluster, moorline_vhost, proxy, proxy_url, prefix, auto_delete, monkeypatch
 ):
-    # However late the fault lands, a second look follows it, and no periodic check comes first.
-    monkeypatch.setattr(subscription, "_SECOND_LOOKS", subscription._SECOND_LOOKS[:1] * 200)
+    forgotten, findings = threading.Event(), []
+    look_again = subscription.Subscription._verify_later
+
+    async def look_after_the_fault(*arguments):
+        await eventually(forgotten.is_set, 60)
+        try:
+            await look_again(*arguments)
+        except Exception as finding:
+            findings.append(str(finding))
+            raise
+
+    # However late the fault lands, the second looks follow it, and no periodic check comes first.
+    monkeypatch.setattr(subscription.Subscription, "_verify_later", look_after_the_fault)
     monkeypatch.setattr("moorline._session.checkups._VERIFY_AFTER", 3600)
     fleet.options = {"amqp_auto_delete": auto_delete}
     server = await to_thread(fleet.enter_context, serve(fleet, Held(), "agents", "a", proxy_url))
@@ -375,9 +386,10 @@ async def test_an_agent_recovers_when_the_broker_forgets_its_new_queues_and_says
     proxy.cut()
     await eventually(works)
     await to_thread(cluster.nodes[0].ctl, "eval", FORGET_QUEUES % (prefix, moorline_vhost))
+    forgotten.set()
     await eventually(works, 60)
     # Declaring a forgotten queue again can crash the connection, and that would mend it too.
-    assert proxy.accepted == 4
+    assert subscription.UNTOLD in findings
 
 
 @sized("size", (8, 1), (30, 10))
