@@ -68,13 +68,11 @@ async def offered(bus, times):
 
 
 @on_brokers
-async def test_it_waits_for_a_new_worker_that_is_too_busy_to_consume(bus, connect, raw):
+async def test_it_waits_for_a_new_worker_that_is_too_busy_to_take_it(bus, connect):
     seen, gate, client = [], Gate(), bus.client("s")
-    async with (await connect()).serve(new_code(seen, gate, concurrency=2), server="one"):
+    async with (await connect()).serve(new_code(seen, gate, concurrency=2)):
         await in_batches(2, 2, lambda n: client.cast("work", n=n))
         await gate.reached(2)
-        await bus.client("s", server="one").cast("work", n=2)
-        await eventually(lambda: raw.holds("s.one", ready=1))
         async with (old := await connect()).serve(old_code()):
             await client.cast("added", n="new")
             await offered(old, 15)

@@ -1,4 +1,4 @@
-"""A worker holds no more than it can soon start."""
+"""A worker holds no more than it can start."""
 
 import asyncio
 import random
@@ -56,19 +56,21 @@ async def test_a_crash_costs_only_the_casts_that_were_running(bus, processes):
     assert len(await waiting_dead(bus, "shop", 8)) == 8
 
 
+async def after_quick_work(send, ran):
+    """Eight slow jobs, which follow many quick ones."""
+    await in_batches(200, 50, lambda n: send(-1 - n))
+    await eventually(lambda: len(ran) == 200)
+    await in_batches(8, 8, send)
+
+
 @on_brokers
 @pytest.mark.parametrize("kind", ["cast", "event"])
-async def test_a_worker_that_was_quick_hands_back_what_waits_to_an_idle_one(
-    bus, connect, raw, kind, monkeypatch
-):
-    monkeypatch.setattr("moorline._work.scheduler.QUICK", 60)
-    gates, ran, send = (Gate(), Gate()), [], sender(bus, kind)
+async def test_no_job_waits_in_a_busy_worker_beside_an_idle_one(bus, connect, raw, kind):
+    gates, ran = (Gate(), Gate()), []
     queue = "s" if kind == "cast" else "moorline.events.s.work"
     first, second = await connect(), await connect()
     async with first.serve(gated(gates[0], ran, concurrency=4), grace=0):
-        await in_batches(200, 50, lambda n: send(-1 - n))
-        await eventually(lambda: len(ran) == 200)
-        await in_batches(8, 8, send)
+        await after_quick_work(sender(bus, kind), ran)
         await eventually(lambda: held(first) == 4 and raw.holds(queue, ready=4), 10)
         async with second.serve(gated(gates[1], concurrency=4), grace=0):
             await gates[1].reached(4)
@@ -76,41 +78,37 @@ async def test_a_worker_that_was_quick_hands_back_what_waits_to_an_idle_one(
             for gate in gates:
                 gate.open()
             await eventually(lambda: not held(first) and not held(second))
-        await send(8)
-        await gates[0].reached(5)
     assert await bus.dead_letters("s").count() == 0
 
 
-@on_brokers
-async def test_quick_methods_get_twice_as_many_as_can_run(bus, connect, monkeypatch):
-    monkeypatch.setattr("moorline._work.scheduler.QUICK", 60)  # also on a busy machine
-    most, service, worker = [0], moorline.Service("s", concurrency=4), await connect()
+@pytest.mark.own_cluster
+async def test_what_a_busy_worker_held_comes_back_when_its_node_dies(cluster, moorline_vhost):
+    """It would not if the worker had cancelled its consumer, as it must to change a prefetch."""
+    gates, ran, (leader, victim, _) = (Gate(), Gate()), [], cluster.nodes
 
-    @service.method
-    async def work():
-        most[0] = max(most[0], held(worker))
+    def connect_to(node):
+        return moorline.connect(cluster.url_for(node.address, vhost=moorline_vhost))
 
-    async with worker.serve(service):
-        await in_batches(400, 40, lambda _: bus.client("s").call(work))
-    assert 4 < most[0] <= 12
-    assert worker.health().counters.unvouched == 0
-
-
-@on_brokers
-async def test_requests_for_a_busy_server_wait_in_its_queue_and_get_their_turn(bus, connect, raw):
-    gate, worker = Gate(), await connect()
-    async with worker.serve(gated(gate, concurrency=2), server="one", grace=0):
-        await in_batches(40, 1, sender(bus, "cast"))
-        await in_batches(2, 1, lambda n: sender(bus, "cast", server="one")(100 + n))
-        await eventually(lambda: held(worker) == 2 and raw.holds("s.one", ready=2), 10)
-        gate.open()
-        await gate.reached(42)
-    assert sorted(gate.arrived) == [*range(40), 100, 101]
+    async with connect_to(leader) as bus, connect_to(victim) as busy:
+        async with bus.serve(gated(gates[1], concurrency=4)):
+            pass  # the queue's leader is where it was declared
+        async with busy.serve(gated(gates[0], ran, concurrency=4), grace=0):
+            await after_quick_work(sender(bus, "event"), ran)
+            await gates[0].reached(4)
+            await eventually(lambda: held(busy) == 4)
+            await asyncio.to_thread(victim.kill)
+            try:
+                gates[1].open()
+                async with bus.serve(gated(gates[1], concurrency=4)):
+                    await eventually(lambda: set(gates[1].arrived) == set(range(8)), 20)
+            finally:
+                await asyncio.to_thread(victim.start)
+                await asyncio.to_thread(victim.wait_caught_up)
 
 
 @settings(max_examples=25)
 @given(st.integers(0, 10**6), st.sampled_from([2, 5, 20]))
-def test_any_mix_of_quick_and_slow_casts_runs_once_and_none_is_held_for_long(seed, concurrency):
+def test_any_mix_of_quick_and_slow_casts_runs_once_within_the_concurrency(seed, concurrency):
     async def play(_):
         runs, running, loop = Counter(), set(), asyncio.get_running_loop()
         service = moorline.Service("s", concurrency=concurrency)
@@ -124,8 +122,8 @@ def test_any_mix_of_quick_and_slow_casts_runs_once_and_none_is_held_for_long(see
             running.remove(n)
 
         async with moorline.connect(URL) as bus, moorline.connect(URL) as worker:
-            async with worker.serve(service, server="one") as serving:
-                scheduler, casts = serving._parts[0].scheduler, []
+            async with worker.serve(service, server="one"):
+                casts = []
                 for _ in range(4):
                     client = bus.client("s", server=random.choice([None, "one"]))
                     seconds = random.choice([0, 0, 0.2, 10])
@@ -135,8 +133,7 @@ def test_any_mix_of_quick_and_slow_casts_runs_once_and_none_is_held_for_long(see
                     await asyncio.sleep(random.uniform(0, 2))
                 await asyncio.gather(*casts)
                 while len(runs) < len(casts) or running:
-                    oldest = scheduler.oldest(lambda _: True)
-                    assert oldest is None or loop.time() - oldest.arrived < 4  # with round trips
+                    assert held(worker) <= 2 * concurrency
                     assert loop.time() < 600
                     await asyncio.sleep(0.25)
             assert set(runs.values()) <= {1}
@@ -147,27 +144,6 @@ def test_any_mix_of_quick_and_slow_casts_runs_once_and_none_is_held_for_long(see
         virtual.run(play, seed)
     finally:
         broker.discard()
-
-
-@pytest.mark.parametrize("transport", ["memory"])
-async def test_a_worker_goes_on_while_what_it_hands_back_cannot_be_published(bus, moorline_broker):
-    service, done = moorline.Service("s"), []
-
-    @service.on("work", concurrency=4)
-    async def work(n: int):
-        if n >= 100:
-            moorline_broker.block()
-            await asyncio.sleep(0.2)
-        done.append(n)
-
-    async with bus.serve(service):
-        pass
-    await in_batches(124, 1, sender(bus, "event"))
-    async with bus.serve(service):
-        await eventually(lambda: len(done) >= 124 - 8, 10)
-        moorline_broker.block = lambda: None
-        moorline_broker.unblock()
-        await eventually(lambda: sorted(done) == list(range(124)))
 
 
 @pytest.mark.parametrize("transport", ["memory"])

@@ -27,7 +27,7 @@ class Intake:
     concurrency: int
     prefetch: int
     consumer_timeout: float | None
-    adaptive: bool = False  # the user gave no prefetch, so that is only the most
+    prefetch_given: bool = True  # by the user
 
     @classmethod
     def of(cls, concurrency: int, prefetch: int | None, consumer_timeout: float | None) -> "Intake":
@@ -38,8 +38,17 @@ class Intake:
             if prefetch is None
             else whole_number("prefetch", prefetch, _MAX_PREFETCH),
             None if consumer_timeout is None else seconds("consumer_timeout", consumer_timeout),
-            adaptive=prefetch is None,
+            prefetch_given=prefetch is not None,
         )
+
+    def without_waiting(self) -> "Intake":
+        """One message for each slot, unless the user chose otherwise. One that waits in a worker
+        is kept from idle workers, and a crash marks it as if it had run.
+
+        It cannot follow the load. A prefetch changes only by cancelling the consumer, and if its
+        node then dies, a quorum queue does not take back what a cancelled consumer holds.
+        """
+        return self if self.prefetch_given else replace(self, prefetch=self.concurrency)
 
 
 @dataclass(frozen=True, slots=True)
@@ -179,7 +188,7 @@ class Service:
             raise ConfigError("ordered takes True, or a function from the payload to its key")
         if concurrency is None:
             concurrency = self.intake.concurrency
-            if prefetch is None and not self.intake.adaptive:
+            if prefetch is None and self.intake.prefetch_given:
                 prefetch = self.intake.prefetch
         if consumer_timeout is None:
             consumer_timeout = self.intake.consumer_timeout

@@ -21,7 +21,6 @@ from moorline._session.subscription import Source, Subscription
 from moorline._topics import check_name
 from moorline._transport.interface import Delivery
 from moorline._work.crew import Crew
-from moorline._work.prefetch import AdaptivePrefetch
 from moorline._work.presence import Presence
 from moorline._work.quarantine import Quarantine
 from moorline._work.runner import Runner
@@ -71,7 +70,6 @@ class Worker:
         self._grace = grace and seconds("grace", grace)
         self._parts: list[Responder | Consumer] = []
         self._subscriptions: list[Subscription] = []
-        self._prefetches: dict[Responder | Consumer, AdaptivePrefetch[Any]] = {}
         self._life: asyncio.Task[BaseException | None] | None = None
         self._serving = False
         self._asked_to_stop = asyncio.Event()
@@ -195,14 +193,14 @@ class Worker:
                 )
                 for server, q in quarantines.items()
             ]
-            # Among stock servers a request is acknowledged as it starts, which refills a consumer.
-            adapts = service.intake.adaptive and not layout.stock_peers
             for inlet in (*inlets, responder.open_inlet(layout.broadcasts(service.name), None)):
                 deliver = partial(responder.deliver, inlet)
-                shared = adapts and not inlet.source.private
-                self._feed(responder, inlet.source, deliver, service.intake, shared)
+                # Among stock servers a request is acknowledged as it starts, so some always wait.
+                reads_ahead = layout.stock_peers or inlet.source.private
+                intake = service.intake if reads_ahead else service.intake.without_waiting()
+                self._feed(responder, inlet.source, deliver, intake)
         for each in consumers:
-            self._feed(each, each.source, each.deliver, each.intake, each.adapts)
+            self._feed(each, each.source, each.deliver, each.intake)
         crew.isolation.schedulers.update(part.scheduler for part in self._parts)
         timeouts = [
             service.intake.consumer_timeout,
@@ -219,23 +217,8 @@ class Worker:
         source: Source,
         deliver: Callable[[Delivery], None],
         intake: Intake,
-        adapts: bool,
     ) -> None:
-        if not adapts:
-            subscription = self._consume(source, deliver, intake)
-        else:
-            if part not in self._prefetches:
-                self._prefetches[part] = AdaptivePrefetch[Any](
-                    self._session,
-                    self._settler,
-                    part.scheduler,
-                    intake.concurrency,
-                    intake.prefetch,
-                    part.hand_back,
-                )
-            subscription = self._prefetches[part].subscribe(
-                source, deliver, intake.consumer_timeout
-            )
+        subscription = self._consume(source, deliver, intake)
         subscription.lull = partial(part.lull, subscription)
         self._keep(subscription)
 
@@ -258,7 +241,6 @@ class Worker:
             for part in self._parts:
                 part.scheduler.pause()
             with self._settler.withholding():
-                await asyncio.gather(*(each.stop() for each in self._prefetches.values()))
                 await asyncio.gather(*(each.cancel() for each in self._subscriptions))
             for part in self._parts:
                 part.hand_back_all()

@@ -26,7 +26,7 @@ from moorline._work.ledger import Ledger
 from moorline._work.once import NotRun, Once, Work
 from moorline._work.quarantine import SUSPECT, SUSPECT_IN_ORDER, Quarantine, returns_in_quarantine
 from moorline._work.scheduler import Job, Scheduler
-from moorline._work.settler import OF_ONE_ATTEMPT, Then, route_to
+from moorline._work.settler import OF_ONE_ATTEMPT, route_to
 
 log = logging.getLogger("moorline")
 
@@ -64,7 +64,6 @@ class Consumer:
             )
         self._convert = next(iter(takes.values()), _json.unchecked)
         self.source = topology.subscription(service, handler, dialect.bind)
-        self.intake = handler.intake
         self.scheduler = Scheduler(
             self.source.queue, handler.intake.concurrency, self._start, lambda _: handler.name
         )
@@ -72,8 +71,9 @@ class Consumer:
         self._handler = handler
         self._wants = lru_cache(1024)(lambda name: any(matches(p, name) for p in handler.patterns))
         self._in_order = bool(handler.ordered) or handler.intake.concurrency == 1
-        # Handing an event back would break the order, and would not reach a standby.
-        self.adapts = handler.intake.adaptive and not self._in_order and not handler.single_active
+        # Other keys need room to pass a busy one, and no idle worker could take what waits here.
+        reads_ahead = self._in_order or handler.single_active
+        self.intake = handler.intake if reads_ahead else handler.intake.without_waiting()
         self._suspect = SUSPECT_IN_ORDER if self._in_order else SUSPECT
         self._crew = crew
         self._dialect = dialect
@@ -124,10 +124,6 @@ class Consumer:
                         while receiver.unsettled and receiver.room:
                             await asyncio.sleep(_POLL)
             yield
-
-    def hand_back(self, job: EventJob, then: Then) -> None:
-        """Requeued, it would come closer to quarantine with each worker that is busy."""
-        self._settler.put_back(job, self.source.queue, then=then)
 
     def hand_back_all(self) -> None:
         for job in sorted(self.scheduler.take_waiting(), key=lambda job: job.delivery.tag):

@@ -22,12 +22,12 @@ from moorline._work.crew import Crew
 from moorline._work.handoff import Handoff
 from moorline._work.isolation import REFUSAL
 from moorline._work.once import NotRun, Once, Work
-from moorline._work.prefetch import MAX_WAIT
 from moorline._work.quarantine import Quarantine
 from moorline._work.scheduler import Scheduler
-from moorline._work.settler import Then
 
 log = logging.getLogger("moorline")
+
+_WAIT_IN_SLOT = 0.1
 
 _ABANDONED = "a worker died, or lost the inbox, while it held this request, and may have run it"
 
@@ -73,7 +73,7 @@ class Responder(Reception):
             else:
                 self.hand_back(job)
 
-    def hand_back(self, job: RequestJob, then: Then = lambda _: None) -> None:
+    def hand_back(self, job: RequestJob) -> None:
         """Give an unstarted request to other workers. Requeued, it would look as if run."""
         self.close(job)
         resend = job.method.idempotent or not self._layout.stock_peers
@@ -86,9 +86,7 @@ class Responder(Reception):
             may_have_run = job.method.idempotent or self._crew.inbox is not None
             mark = {_headers.RESENT: (may_have_run and is_repeated(job.delivery)) or None}
             queue = job.inlet.source.queue
-            self._settler.put_back(job, queue, mark, job.deadline, then=then, resend=resend)
-            return
-        then(False)
+            self._settler.put_back(job, queue, mark, job.deadline, resend=resend)
 
     def _prepare(self, job: RequestJob) -> bool:
         job.method = dispatch.find(self._service, job.request)
@@ -129,7 +127,7 @@ class Responder(Reception):
             return
         try:
             if self._can_wait(job):  # but not for long in a slot, which a new call may need
-                async with asyncio.timeout(MAX_WAIT):
+                async with asyncio.timeout(_WAIT_IN_SLOT):
                     await isolation.wait()
         except TimeoutError:
             self.hand_back(job)

@@ -46,9 +46,6 @@ _SECOND_LOOKS = 1.0, 4.0, 15.0
 
 _DELETING, _DELETING_POLL = 2.0, 0.05
 
-# Giving a channel up marks all that it holds, so the election of a queue's leader is waited out.
-_RESIZE_TIMEOUT = 2 * OPERATION_TIMEOUT
-
 
 @dataclass(frozen=True, slots=True)
 class Source:
@@ -95,7 +92,7 @@ class Subscription:
     ) -> None:
         self.source = source.with_consumer_timeout(consumer_timeout) if consumer_timeout else source
         self.address = source.queue  # unless the broker names the queue
-        self.prefetch = self._first_prefetch = prefetch
+        self.prefetch = prefetch
         self.receiver: Receiver | None = None
         self.trouble: str | None = "not started yet"
         self.on_lost: Callable[[], None] = lambda: None
@@ -111,8 +108,6 @@ class Subscription:
         self._started = asyncio.Event()
         self._refusal: ConfigError | None = None
         self._busy = asyncio.Lock()  # held through what must not be cut short
-        self._resizing = asyncio.Lock()
-        self._attached: Receiver | None = None  # the receiver, once it has begun to consume
         self._attachments = 0
         self._received_before = 0  # by earlier receivers
         self._rank = 0
@@ -137,15 +132,8 @@ class Subscription:
         return harmless and self.source.has("x-queue-type") == "quorum" and self.is_awaited()
 
     @property
-    def is_full(self) -> bool:
-        """The broker is sending it nothing, and will not until something is settled."""
-        receiver = self._attached
-        return receiver is not None and not receiver.closed.done() and not receiver.room
-
-    @property
     def _is_idle(self) -> bool:
-        receiver = self.receiver
-        return bool(receiver and self.prefetch and not receiver.unsettled and not self.trouble)
+        return self.receiver is not None and not self.receiver.unsettled and not self.trouble
 
     def seems_unknown_to(self, queue: QueueState) -> bool:
         """The queue has messages waiting that it would be sending to this consumer."""
@@ -168,11 +156,6 @@ class Subscription:
                 await self._declare(connection, Topology(bindings=self.source.topology.bindings))
             except NotFound:  # a queue that was declared here would be left with no consumer
                 await self._declare(connection, replace(self.source.topology, queues=()))
-
-    async def resize(self, prefetch: int) -> None:
-        """Take so many more, beside those in hand. With 0, it waits to be resized again."""
-        async with self._resizing:
-            await self._consume_anew(prefetch)
 
     async def cancel(self) -> None:
         """Take no more messages. Those in hand can still be settled."""
@@ -203,7 +186,7 @@ class Subscription:
             try:
                 # RabbitMQ 3.10 drops a connection that deletes a queue while it is being declared.
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(CLOSE_TIMEOUT), self._busy, self._resizing:
+                    async with asyncio.timeout(CLOSE_TIMEOUT), self._busy:
                         pass
             finally:
                 await supervisor.stop(self._task)
@@ -220,7 +203,8 @@ class Subscription:
                 self._recovered()
                 if recovering:
                     await self._verify_later(connection, receiver)
-                    await self._step_down(connection, receiver)
+                    with suppress(Fault):  # its receiver has ended
+                        await self._step_down(connection, receiver)
                 fault: Exception = await asyncio.shield(receiver.closed)
             except (ConfigError, Fault, TimeoutError) as error:
                 fault = error
@@ -306,20 +290,9 @@ class Subscription:
             if auto_delete and (await self._consumers(connection) or 0) < 2:
                 continue  # the queue would go with its last consumer, which outranks nobody
             self._rank = 0
-            async with self._resizing:
-                await self._consume_anew(self.prefetch)
-
-    async def _consume_anew(self, prefetch: int) -> None:
-        if (receiver := self._attached) is None or receiver.closed.done():
-            return
-        try:
-            async with self.lull(), asyncio.timeout(_RESIZE_TIMEOUT):
+            async with self.lull(), self._busy, asyncio.timeout(OPERATION_TIMEOUT):
                 await receiver.cancel()
-                self.prefetch = prefetch
-                if prefetch:
-                    await receiver.consume(self._deliver, prefetch, self._timeout, self._rank)
-        except (Fault, TimeoutError):
-            receiver.abandon()  # and so it is recovered
+                await receiver.consume(self._deliver, self.prefetch, self._timeout)
 
     async def _declare(self, connection: Connection, part: Topology | None = None) -> None:
         async with asyncio.timeout(OPERATION_TIMEOUT), self._busy:
@@ -346,9 +319,8 @@ class Subscription:
         async with self._connector.attempt(connection, self._tries):
             receiver = await connection.receiver(self.source.queue)
             self._received_before, self.receiver = self.received, receiver
-            self.prefetch = max(self.prefetch, self._first_prefetch)
             await receiver.consume(deliver, self.prefetch, self._timeout, priority, position)
-        self.address, self._tries, self._attached = receiver.address, 0, receiver
+        self.address, self._tries = receiver.address, 0
         return receiver
 
     def _follow(self, delivery: Delivery) -> None:

@@ -18,13 +18,14 @@ from functools import partial
 from moorline import _headers
 from moorline._ids import new_id
 from moorline._session.session import Session
-from moorline._work.prefetch import MAX_WAIT
 from moorline._work.presence import Presence
 from moorline._work.scheduler import Job
 from moorline._work.settler import Settler
 
 #: At least ten minutes' worth. Some workers of the service may not read this queue at all.
 MAX_OFFERS = 12_000
+
+_PAUSE = 0.1
 
 _OFFERS_OF_A_CALL = 4  # for each worker
 _SHORTEST_ROUND = 10  # offers. A worker can be missing from the count for a moment.
@@ -86,7 +87,7 @@ class Handoff:
         before = Offers.parse(_headers.text(job.delivery.message.headers, _headers.DECLINED) or "")
         if self._id in before.declined and deadline is None:  # the others are busy
             # In step, two messages could each go to the wrong worker for ever.
-            await asyncio.sleep(MAX_WAIT * random.uniform(0.5, 1))
+            await asyncio.sleep(_PAUSE * random.uniform(0.5, 1))
         offers = before.after(self._id, await self._presence.count(), is_call=deadline is not None)
         if not job.delivery.live:
             return

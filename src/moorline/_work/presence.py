@@ -1,7 +1,7 @@
 """How many workers a service has: each consumes one empty queue, which counts them.
 
-The consumers of a queue of work say little. A busy worker may have none, or many that are cancelled
-and still hold a message.
+The consumers of a queue of work say little. A worker may not read that queue, and one that is
+cancelled counts for as long as it holds a message.
 """
 
 import asyncio

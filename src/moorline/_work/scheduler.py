@@ -13,10 +13,6 @@ from moorline._transport.interface import Delivery
 log = logging.getLogger("moorline")
 
 
-#: A job that ends within so many seconds of its arrival counts as quick.
-QUICK = 0.05
-
-
 class Job:
     """A message in hand. If its channel is lost, a redelivered copy can take its place."""
 
@@ -41,7 +37,6 @@ class Scheduler(Generic[J]):
         handler_of: Callable[[J], str],
     ) -> None:
         self.running: dict[J, asyncio.Task[None]] = {}
-        self.streak = 0  # quick jobs in a row
         self._queue, self._name = name, f"moorline job of {name}"
         self._handler_of = handler_of
         self._concurrency = concurrency
@@ -65,10 +60,6 @@ class Scheduler(Generic[J]):
     def pause(self) -> None:
         """Start nothing more."""
         self._concurrency = 0
-
-    def oldest(self, chosen: Callable[[J], bool]) -> J | None:
-        """Of the chosen jobs that wait for a slot."""
-        return next(filter(chosen, self._ready), None)
 
     def take_waiting(self, chosen: Callable[[J], bool] = lambda _: True) -> list[J]:
         """Remove the chosen jobs that have not started. Those of one key stay in order."""
@@ -106,7 +97,6 @@ class Scheduler(Generic[J]):
             job.delivery.receiver.requeue(job.delivery.tag)
         finally:
             del self.running[job]
-            self.streak = self.streak + 1 if self._loop.time() < job.arrived + QUICK else 0
             if job.key is not None:
                 if line := self._behind[job.key]:
                     self._ready.append(line.popleft())

@@ -168,14 +168,13 @@ class Settler:
         headers: dict[str, Any] | None = None,
         deadline: float = math.inf,
         *,
-        then: Then | None = None,
         resend: bool = True,
     ) -> None:
         """Move it to the end of the queue that it came from, as if it had not been delivered."""
         copy = _copy_aside(queue, queue, job.delivery, headers or {})
         if deadline < math.inf:
             copy.expiration = max(1, math.ceil((deadline - self._session.loop.time()) * 1000))
-        self.move(job, _PUT_BACKS, copy, then, resend=resend)
+        self.move(job, _PUT_BACKS, copy, resend=resend)
 
     def set_aside(
         self,
