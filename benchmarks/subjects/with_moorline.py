@@ -1,4 +1,4 @@
-"""Default settings, with every guarantee."""
+"""Default settings, with every guarantee. Its prefetch is 64."""
 
 from contextlib import asynccontextmanager
 
