@@ -235,7 +235,8 @@ async def test_a_publisher_and_a_relay_that_return_before_the_worker_lose_nothin
     with closing(Outbox(f"sqlite:///{tmp_path}/outbox.db")) as outbox:
         async with relaying.relay(outbox) as relay:
             await bus.publish("before")
-            await eventually(lambda: len(marked()) == 3 or "moorline.marker.settled" in marked())
+            # Until the broker has confirmed its marker, a bus knows no more than a new one would.
+            await eventually(lambda: all(each._opened[0].hold._marker for each in (bus, relaying)))
             await asyncio.to_thread(empty, cluster, moorline_vhost)
             for n in range(10):
                 outbox.add("e", n)

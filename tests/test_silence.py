@@ -246,7 +246,10 @@ async def test_a_pause_of_this_process_causes_no_failover(url, processes):
         worker.send_signal(signal.SIGCONT)
         await traffic.flowing()
     await traffic.check_guarantees()
-    assert ("WARNING" in worker.output, any(traffic.errors.values())) == (False, False)
+    # A pause that begins inside a handler looks like that handler blocking, and is logged as such.
+    warnings = [line for line in worker.output.splitlines() if "WARNING" in line]
+    assert [line for line in warnings if "blocked the event loop" not in line] == []
+    assert not any(traffic.errors.values())
 
 
 async def first_round_trip(url, since):
