@@ -209,7 +209,7 @@ class Worker:
         one_at_a_time = Intake(1, 1, max(filter(None, timeouts), default=None))
         for quarantine in quarantines.values():
             if quarantine.takers:
-                self._keep(self._consume(quarantine.source, quarantine.deliver, one_at_a_time))
+                self._consume(quarantine.source, quarantine.deliver, one_at_a_time)
 
     def _feed(
         self,
@@ -220,16 +220,16 @@ class Worker:
     ) -> None:
         subscription = self._consume(source, deliver, intake)
         subscription.lull = partial(part.lull, subscription)
-        self._keep(subscription)
 
     def _consume(
         self, source: Source, deliver: Callable[[Delivery], None], intake: Intake
     ) -> Subscription:
-        return self._session.subscribe(source, deliver, intake.prefetch, intake.consumer_timeout)
-
-    def _keep(self, subscription: Subscription) -> None:
+        subscription = self._session.subscribe(
+            source, deliver, intake.prefetch, intake.consumer_timeout
+        )
         subscription.on_lost = self._drop_lost
         self._subscriptions.append(subscription)
+        return subscription
 
     def _drop_lost(self) -> None:
         for part in self._parts:
