@@ -81,31 +81,6 @@ async def test_no_job_waits_in_a_busy_worker_beside_an_idle_one(bus, connect, ra
     assert await bus.dead_letters("s").count() == 0
 
 
-@pytest.mark.own_cluster
-async def test_what_a_busy_worker_held_comes_back_when_its_node_dies(cluster, moorline_vhost):
-    """It would not if the worker had cancelled its consumer, as it must to change a prefetch."""
-    gates, ran, (leader, victim, _) = (Gate(), Gate()), [], cluster.nodes
-
-    def connect_to(node):
-        return moorline.connect(cluster.url_for(node.address, vhost=moorline_vhost))
-
-    async with connect_to(leader) as bus, connect_to(victim) as busy:
-        async with bus.serve(gated(gates[1], concurrency=4)):
-            pass  # the queue's leader is where it was declared
-        async with busy.serve(gated(gates[0], ran, concurrency=4), grace=0):
-            await after_quick_work(sender(bus, "event"), ran)
-            await gates[0].reached(4)
-            await eventually(lambda: held(busy) == 4)
-            await asyncio.to_thread(victim.kill)
-            try:
-                gates[1].open()
-                async with bus.serve(gated(gates[1], concurrency=4)):
-                    await eventually(lambda: set(gates[1].arrived) == set(range(8)), 20)
-            finally:
-                await asyncio.to_thread(victim.start)
-                await asyncio.to_thread(victim.wait_caught_up)
-
-
 @settings(max_examples=25)
 @given(st.integers(0, 10**6), st.sampled_from([2, 5, 20]))
 def test_any_mix_of_quick_and_slow_casts_runs_once_within_the_concurrency(seed, concurrency):

@@ -52,7 +52,7 @@ class DeadLetters:
         """Delete them, by default all, for good. Returns their ids."""
         async with self._reading() as reader:
             chosen = _chosen(reader, ids)
-            reader.remove(held for entry in chosen for held in entry.messages)
+            await reader.remove(held for entry in chosen for held in entry.messages)
         return tuple(entry.id for entry in chosen)
 
     async def count(self) -> int:
@@ -69,7 +69,7 @@ class DeadLetters:
                 with suppress(Undeliverable):
                     if (copy := revived(message)) is not None:
                         await self._session.send(_REPLAYS, copy, self._session.tuning.timeout)
-                        reader.remove(entry.messages)
+                        await reader.remove(entry.messages)
                         replayed.add(entry)
             except (ConfigError, InvalidMessage, Rejected, TooLarge) as error:
                 errors.append(error)

@@ -56,11 +56,20 @@ class Reader:
         self._file.seek(held.body.start)
         return replace(self._held[held], body=self._file.read(len(held.body)))
 
-    def remove(self, messages: Iterable[Held]) -> None:
+    async def remove(self, messages: Iterable[Held]) -> None:
+        """A page's consumer stays until now: if its node died, a cancelled one would keep the page.
+
+        It must go before the first acknowledgement, which would make room for a later letter.
+        """
         for held in messages:
-            held.receiver.ack(held.tag)
-            self._receivers[held.receiver] = True
-            del self._held[held]
+            try:
+                if not self._receivers[held.receiver]:
+                    self._receivers[held.receiver] = True
+                    async with asyncio.timeout(OPERATION_TIMEOUT):
+                        await held.receiver.cancel()
+            finally:
+                held.receiver.ack(held.tag)
+                del self._held[held]
 
     async def each(
         self, entries: Iterable[Entry], work: Callable[[Entry, Message], Awaitable[None]]
@@ -168,8 +177,9 @@ class Reader:
             self.check_live()
         if not full.done() and ((state := await self._inspect()).ready or state.is_blank):
             raise TimeoutError
-        async with asyncio.timeout(OPERATION_TIMEOUT):
-            await receiver.cancel()
+        if not full.done():
+            async with asyncio.timeout(OPERATION_TIMEOUT):
+                await receiver.cancel()
         if full.cancel():
             return False
         full.result()
@@ -206,7 +216,8 @@ class Reader:
             except (InvalidMessage, TooLarge) as error:
                 log.warning("cannot rewrite dead letter %r: %s", entry.id, error)
                 return
-        self.remove(entry.messages if whole and entry.messages[0].readable else entry.messages[1:])
+        copied = whole and entry.messages[0].readable
+        await self.remove(entry.messages if copied else entry.messages[1:])
 
     async def _run(
         self, batch: list[tuple[Entry, Message]], work: Callable[[Entry, Message], Awaitable[None]]

@@ -35,7 +35,7 @@ async def fill(session: Session, subscription: Subscription, body: bytes) -> Non
     with suppress(TimeoutError):
         async with asyncio.timeout(_TIMEOUT):
             while receiver and not receiver.closed.done() and not _is_blocked(session):
-                if (room := receiver.room) <= 0:
+                if not (room := receiver.room):
                     return
                 batch = (_send(session, queue, body) for _ in range(min(room * share, _MAX_BATCH)))
                 if not all(await asyncio.gather(*batch)):

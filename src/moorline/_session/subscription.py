@@ -290,9 +290,13 @@ class Subscription:
             if auto_delete and (await self._consumers(connection) or 0) < 2:
                 continue  # the queue would go with its last consumer, which outranks nobody
             self._rank = 0
-            async with self.lull(), self._busy, asyncio.timeout(OPERATION_TIMEOUT):
-                await receiver.cancel()
-                await receiver.consume(self._deliver, self.prefetch, self._timeout)
+            await self._consume_again(receiver)
+
+    async def _consume_again(self, receiver: Receiver) -> None:
+        """At the ordinary priority, keeping the deliveries that are in hand."""
+        async with self.lull(), self._busy, asyncio.timeout(OPERATION_TIMEOUT):
+            await receiver.cancel()
+            await receiver.consume(self._deliver, self.prefetch, self._timeout)
 
     async def _declare(self, connection: Connection, part: Topology | None = None) -> None:
         async with asyncio.timeout(OPERATION_TIMEOUT), self._busy:

@@ -214,7 +214,7 @@ class Receiver(Protocol):
 
     @property
     def room(self) -> int:
-        """How many more may be pushed. What came before the last ``consume`` does not count."""
+        """How many more may be pushed before one is settled."""
 
     async def consume(
         self,
@@ -231,7 +231,10 @@ class Receiver(Protocol):
         """
 
     async def cancel(self) -> None:
-        """Stop the pushing. Deliveries already made can still be settled."""
+        """Stop the pushing. Deliveries already made can still be settled.
+
+        Until it consumes again, a quorum queue does not take them back if this node dies.
+        """
 
     async def get(self) -> Delivery | None:
         """Take one message, or None if the queue has none."""

@@ -45,11 +45,14 @@ class Holder:
     queue: str
     push: Callable[[int, Stored], None]
     evict: Callable[[Fault], None]
-    room: int = 0
-    consumed_after: int = 0  # the last tag of earlier consumers
+    prefetch: int = 0  # while it consumes
     priority: int = 0
     last_tag: int = 0
     held: dict[int, tuple["_Queue", Stored]] = field(default_factory=dict)
+
+    @property
+    def room(self) -> int:
+        return max(0, self.prefetch - len(self.held))
 
 
 @dataclass(eq=False, slots=True)
@@ -147,12 +150,12 @@ class Broker:
 
     def consume(self, holder: Holder, prefetch: int, now: float) -> None:
         queue = self.queue(holder.queue)
-        holder.room, holder.consumed_after = prefetch, holder.last_tag
+        holder.prefetch = prefetch
         queue.consumers.append(holder)
         self._dispatch(queue, now)
 
     def cancel(self, holder: Holder, now: float) -> None:
-        holder.room, holder.consumed_after = 0, holder.last_tag
+        holder.prefetch = 0
         queue = self.queues.get(holder.queue)
         if queue is not None and holder in queue.consumers:
             queue.consumers.remove(holder)
@@ -169,7 +172,6 @@ class Broker:
         touched = []
         for tag in tags:
             queue, stored = holder.held.pop(tag)
-            holder.room += tag > holder.consumed_after
             touched.append(queue)
             stored.returns += 1
             spent = stored.returns > queue.spec.arguments.get("x-delivery-limit", math.inf)
@@ -226,7 +228,7 @@ class Broker:
                 continue
             single = queue.spec.arguments.get("x-single-active-consumer")
             eligible = list(queue.consumers)[: 1 if single else None]
-            with_room = (each for each in eligible if each.room > 0)
+            with_room = (each for each in eligible if each.room)
             holder = max(with_room, key=lambda each: each.priority, default=None)
             if holder is None:
                 return
@@ -238,7 +240,6 @@ class Broker:
     def _hand(self, queue: _Queue, holder: Holder) -> tuple[int, Stored]:
         stored = queue.ready.popleft()
         holder.last_tag += 1
-        holder.room -= 1
         holder.held[holder.last_tag] = queue, stored
         return holder.last_tag, stored
 

@@ -2,10 +2,13 @@
 
 A standing consumer would hoard messages when demand stops, and cancelling one marks those on
 their way as redelivered. So each batch asks for no more than is waiting, and ends full.
+
+A quorum queue does not take back what a cancelled consumer holds when its node dies. So the
+consumer stays until its batch has been forwarded, and only then is the batch acknowledged.
 """
 
 import asyncio
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from moorline._session.backoff import Backoff
 from moorline._session.connector import OPERATION_TIMEOUT
@@ -18,6 +21,7 @@ _BELOW_OTHER_CONSUMERS = -1
 
 class QueueTurn(Turn):
     _receiver: Receiver | None = None
+    _withheld_acks: ExitStack | None = None
 
     async def feed(self) -> None:
         backoff, size = Backoff(), 1
@@ -30,18 +34,24 @@ class QueueTurn(Turn):
                 if count:
                     await self._take(count)
                     await self._forwarder.wait_empty()
+                    async with self.busy:
+                        await self._end_batch()
+                    await self._forwarder.wait_empty()  # any that came at the last moment
                 else:
                     await asyncio.sleep(_IDLE)
                 # Slow consumers get small batches, and leave the rest to those upstream.
                 size = min(self._link.prefetch, 2 * count) if count else max(1, size // 2)
             except (Fault, TimeoutError) as error:
                 self.report_trouble(str(error) or "a broker does not answer")
+                self._release_acks()
                 if self._receiver is not None:
                     self._receiver.abandon()
                 await backoff.wait()
 
     async def leave(self) -> None:
         if self._receiver is not None:
+            with suppress(Fault):
+                await self._end_batch()
             await self._receiver.close()
 
     async def _wanted(self, size: int) -> int:
@@ -55,21 +65,31 @@ class QueueTurn(Turn):
         return min(supply.ready, max(size, demand.consumers), self._link.prefetch)
 
     async def _take(self, count: int) -> None:
-        batch: list[Delivery] = []
         full = asyncio.Event()
 
         def arrive(delivery: Delivery) -> None:
-            batch.append(delivery)
-            if len(batch) == count:
+            self._forwarder.take(delivery)
+            if not delivery.receiver.room:
                 full.set()
 
         async with self._operation() as connection:
             if self._receiver is None or self._receiver.closed.done():
                 self._receiver = await connection.receiver(self._link.source)
                 self._receiver.closed.add_done_callback(lambda _: self._forwarder.drop_lost())
+            self._withheld_acks = ExitStack()
+            self._withheld_acks.enter_context(self._settler.withholding())
             await self._receiver.consume(arrive, count, priority=_BELOW_OTHER_CONSUMERS)
             with suppress(TimeoutError):  # others took some first
                 await asyncio.wait_for(full.wait(), _IDLE)
-            await self._receiver.cancel()
-            for delivery in batch:
-                self._forwarder.take(delivery)
+
+    async def _end_batch(self) -> None:
+        try:
+            if self._receiver is not None and not self._receiver.closed.done():
+                async with asyncio.timeout(OPERATION_TIMEOUT):
+                    await self._receiver.cancel()
+        finally:
+            self._release_acks()
+
+    def _release_acks(self) -> None:
+        if self._withheld_acks is not None:
+            self._withheld_acks.close()

@@ -27,6 +27,10 @@ from moorline._transport.interface import (
 _MANY_SETTLED = 16
 _LINGER = 0.25
 
+# A tag need only be unique in its channel. By keeping it, a receiver that consumes again is the
+# same consumer to a quorum queue, and no cancelled one is left holding its earlier deliveries.
+_CONSUMER_TAG = "moorline"
+
 
 class Channel:
     """A channel whose requests can be awaited."""
@@ -150,9 +154,8 @@ class Receiver(Channel):
     def __init__(self, stream: Stream, queue: str) -> None:
         super().__init__(stream)
         self.address = queue
-        self.received = self.room = 0
-        self._consumed_after = 0  # the last tag of earlier consumers
-        self._consumer_tag: str | None = None
+        self.received = 0
+        self._prefetch = 0  # while it consumes
         self._deliver: Callable[[Delivery], None] = lambda _: None
         self._open_tags: dict[int, None] = {}  # in order of delivery
         self._acks: list[int] = []
@@ -167,6 +170,10 @@ class Receiver(Channel):
     @property
     def unsettled(self) -> int:
         return len(self._open_tags)
+
+    @property
+    def room(self) -> int:
+        return max(0, self._prefetch - self.unsettled)
 
     async def consume(
         self,
@@ -183,18 +190,19 @@ class Receiver(Channel):
         if timeout is not None:  # RabbitMQ ignores it unless it is a 64-bit integer
             arguments["x-consumer-timeout"] = LongLong(timeout // timedelta(milliseconds=1))
         await self.request(self.raw.basic_qos, prefetch_count=prefetch)
-        self.room, self._consumed_after = prefetch, self.received
-        answer = await self.request(
-            self.raw.basic_consume, self.address, lambda *_: None, arguments=arguments
+        self._prefetch = prefetch
+        await self.request(
+            self.raw.basic_consume,
+            self.address,
+            lambda *_: None,
+            consumer_tag=_CONSUMER_TAG,
+            arguments=arguments,
         )
-        self._consumer_tag = answer.consumer_tag
 
     async def cancel(self) -> None:
-        tag, self._consumer_tag = self._consumer_tag, None
-        if tag is not None:
-            await self.request(self.raw.basic_cancel, tag)
-            self._held_at_cancel = self.unsettled
-            self.room, self._consumed_after = 0, self.received
+        if self._prefetch:
+            self._prefetch, self._held_at_cancel = 0, self.unsettled
+            await self.request(self.raw.basic_cancel, _CONSUMER_TAG)
 
     async def get(self) -> Delivery | None:
         if not self.raw.is_open:
@@ -233,10 +241,7 @@ class Receiver(Channel):
         await super().close()
 
     def _settle(self, tag: int) -> bool:
-        if self._open_tags.pop(tag, True):
-            return False
-        self.room += tag > self._consumed_after
-        return self.raw.is_open
+        return self._open_tags.pop(tag, True) is None and self.raw.is_open
 
     def _flush_acks(self) -> None:
         """One frame acknowledges everything older than the oldest delivery still in hand."""
@@ -259,7 +264,6 @@ class Receiver(Channel):
             redeliveries = max(count, 1) if isinstance(count, int) else 1
         self._open_tags[tag] = None
         self.received += 1
-        self.room -= 1
         self._deliver(Delivery(message, self, tag, redeliveries, defect))
 
     def _on_cancelled(self, _: object) -> None:
