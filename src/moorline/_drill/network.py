@@ -193,7 +193,7 @@ class _Receiver(_End):
         self.received = 0
         self._inner = inner
         self._open: set[int] = set()
-        self._prefetch = self._consumed_after = 0
+        self._prefetch = 0
 
     @property
     def unsettled(self) -> int:
@@ -201,7 +201,7 @@ class _Receiver(_End):
 
     @property
     def room(self) -> int:
-        return self._prefetch - sum(tag > self._consumed_after for tag in self._open)
+        return max(0, self._prefetch - self.unsettled)
 
     async def consume(
         self,
@@ -211,13 +211,13 @@ class _Receiver(_End):
         priority: int = 0,
         position: Position | None = None,
     ) -> None:
-        self._prefetch, self._consumed_after = prefetch, self.received
+        self._prefetch = prefetch
         arrive = partial(self._tell, lambda delivery: deliver(self._adopt(delivery)))
         await self._connection.ask(partial(self._inner.consume, arrive, prefetch, None, priority))
 
     async def cancel(self) -> None:
         await self._connection.ask(self._inner.cancel)
-        self._prefetch, self._consumed_after = 0, self.received
+        self._prefetch = 0
 
     async def get(self) -> Delivery | None:
         delivery = await self._connection.ask(self._inner.get)
