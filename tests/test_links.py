@@ -12,6 +12,7 @@ from msgspec.structs import replace
 import moorline
 from moorline import _queues, links
 from moorline._transport.interface import Binding, Message, Outcome
+from moorline.links._queue import QueueTurn
 from moorline.testing import Cluster, MemoryBroker, eventually
 from tests.conftest import BROKER_MESSAGE_LIMIT
 from tests.support.raw import Raw, send
@@ -365,3 +366,34 @@ async def test_messages_whose_confirms_are_lost_still_go_before_those_not_yet_wr
         await sink.has(60)
     up.discard(), down.discard()
     assert list(dict.fromkeys(sink.numbers)) == list(range(60))
+
+
+@pytest.mark.parametrize("protocol", ["amqp", pytest.param("amqp10", marks=pytest.mark.amqp10)])
+@pytest.mark.each_broker
+async def test_a_batch_that_came_out_short_takes_no_later_messages(
+    connect, url, raw, moorline_broker, monkeypatch, protocol
+):
+    """As when upstream workers take most of a backlog just after the link has counted it."""
+    sizes, taken = iter([50]), asyncio.Event()
+
+    async def wanted(*_):
+        return next(sizes, 0)
+
+    async def take(*arguments, take=QueueTurn._take):
+        await take(*arguments)
+        taken.set()
+
+    monkeypatch.setattr(QueueTurn, "_wanted", wanted)
+    monkeypatch.setattr(QueueTurn, "_take", take)
+    await raw.declare(_queues.quorum("jobs"))
+    await raw.publish("", "jobs", *numbered(2))
+    sink = await Sink.on(await connect(moorline_broker.url), queue="jobs")
+    moorline_broker.block()
+    link = between(url.replace("amqp", protocol, 1), moorline_broker.url, queue="jobs")
+    async with links.Runner([link]):
+        await taken.wait()
+        await raw.publish("", "jobs", *numbered(2, 10))
+        moorline_broker.unblock()
+        await sink.has(2)
+    assert sink.numbers == [0, 1]
+    await eventually(lambda: raw.holds("jobs", ready=8, consumers=0))

@@ -165,6 +165,17 @@ async def test_a_cancelled_consumer_can_still_settle(connection, raw):
     assert ((await raw.take("q")).body, await raw.take("q"), len(got)) == (b"1", None, 1)
 
 
+async def test_a_paused_consumer_gets_no_more(connection):
+    await fill(connection, 2)
+    receiver, got = await consume(connection)
+    await eventually(lambda: len(got) == 2)
+    await receiver.pause()
+    await fill(connection, 3)
+    _, later = await consume(connection)
+    await eventually(lambda: len(got) + len(later) == 5)
+    assert (len(got), receiver.room) == (2, 0)
+
+
 async def test_the_consumer_of_higher_priority_goes_first(connection):
     (_, low), (_, high) = await consume(connection), await consume(connection, priority=1)
     await fill(connection, 6)

@@ -45,8 +45,8 @@ class Intake:
         """One message for each slot, unless the user chose otherwise. One that waits in a worker
         is kept from idle workers, and a crash marks it as if it had run.
 
-        It cannot follow the load. A prefetch changes only by cancelling the consumer, and if its
-        node then dies, a quorum queue does not take back what a cancelled consumer holds.
+        It cannot follow the load: a quorum queue replaces each message that is acknowledged, even
+        past a smaller prefetch, unless the consumer is cancelled, which is unsafe while it works.
         """
         return self if self.prefetch_given else replace(self, prefetch=self.concurrency)
 

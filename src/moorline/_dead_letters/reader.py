@@ -57,9 +57,9 @@ class Reader:
         return replace(self._held[held], body=self._file.read(len(held.body)))
 
     async def remove(self, messages: Iterable[Held]) -> None:
-        """A page's consumer stays until now: if its node died, a cancelled one would keep the page.
+        """Acknowledge them, after cancelling their consumer, which would get later letters.
 
-        It must go before the first acknowledgement, which would make room for a later letter.
+        It is not cancelled sooner: if its node then died, the queue would not take its page back.
         """
         for held in messages:
             try:
@@ -177,9 +177,8 @@ class Reader:
             self.check_live()
         if not full.done() and ((state := await self._inspect()).ready or state.is_blank):
             raise TimeoutError
-        if not full.done():
-            async with asyncio.timeout(OPERATION_TIMEOUT):
-                await receiver.cancel()
+        async with asyncio.timeout(OPERATION_TIMEOUT):
+            await receiver.pause()
         if full.cancel():
             return False
         full.result()

@@ -219,6 +219,8 @@ class _Receiver(_End):
         await self._connection.ask(self._inner.cancel)
         self._prefetch = 0
 
+    pause = cancel
+
     async def get(self) -> Delivery | None:
         delivery = await self._connection.ask(self._inner.get)
         return delivery and self._adopt(delivery)

@@ -295,7 +295,8 @@ class Subscription:
     async def _consume_again(self, receiver: Receiver) -> None:
         """At the ordinary priority, keeping the deliveries that are in hand."""
         async with self.lull(), self._busy, asyncio.timeout(OPERATION_TIMEOUT):
-            await receiver.cancel()
+            if self.source.has("x-queue-type") != "quorum":  # it would add to the old prefetch
+                await receiver.cancel()
             await receiver.consume(self._deliver, self.prefetch, self._timeout)
 
     async def _declare(self, connection: Connection, part: Topology | None = None) -> None:

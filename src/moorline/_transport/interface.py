@@ -227,13 +227,19 @@ class Receiver(Protocol):
         """Have messages pushed. ``timeout`` is how long the broker lets one stay unsettled.
 
         Consumers of a lower ``priority`` get only what this one has no room for. A stream is
-        read from ``position``.
+        read from ``position``. If it consumes a quorum queue already, this changes its settings.
+        """
+
+    async def pause(self) -> None:
+        """Stop the pushing, but stay the consumer of what it holds. Cancel before settling that.
+
+        A classic queue may push one more.
         """
 
     async def cancel(self) -> None:
         """Stop the pushing. Deliveries already made can still be settled.
 
-        Until it consumes again, a quorum queue does not take them back if this node dies.
+        But if this node dies first, a quorum queue does not take them back.
         """
 
     async def get(self) -> Delivery | None:

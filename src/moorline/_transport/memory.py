@@ -294,6 +294,8 @@ class MemoryReceiver(_End):
             state.cancel(self._holder, now)
         await asyncio.sleep(0)  # deliveries already posted arrive first
 
+    pause = cancel
+
     async def get(self) -> Delivery | None:
         with self._state() as (state, now):
             taken = state.get(self._holder, now)

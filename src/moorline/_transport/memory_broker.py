@@ -151,7 +151,8 @@ class Broker:
     def consume(self, holder: Holder, prefetch: int, now: float) -> None:
         queue = self.queue(holder.queue)
         holder.prefetch = prefetch
-        queue.consumers.append(holder)
+        if holder not in queue.consumers:
+            queue.consumers.append(holder)
         self._dispatch(queue, now)
 
     def cancel(self, holder: Holder, now: float) -> None:

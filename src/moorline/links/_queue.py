@@ -4,7 +4,7 @@ A standing consumer would hoard messages when demand stops, and cancelling one m
 their way as redelivered. So each batch asks for no more than is waiting, and ends full.
 
 A quorum queue does not take back what a cancelled consumer holds when its node dies. So the
-consumer stays until its batch has been forwarded, and only then is the batch acknowledged.
+consumer only pauses until its batch has been forwarded, and only then is the batch acknowledged.
 """
 
 import asyncio
@@ -34,9 +34,9 @@ class QueueTurn(Turn):
                 if count:
                     await self._take(count)
                     await self._forwarder.wait_empty()
+                    await self._settler.wait_idle()  # for those that are being parked
                     async with self.busy:
                         await self._end_batch()
-                    await self._forwarder.wait_empty()  # any that came at the last moment
                 else:
                     await asyncio.sleep(_IDLE)
                 # Slow consumers get small batches, and leave the rest to those upstream.
@@ -81,6 +81,7 @@ class QueueTurn(Turn):
             await self._receiver.consume(arrive, count, priority=_BELOW_OTHER_CONSUMERS)
             with suppress(TimeoutError):  # others took some first
                 await asyncio.wait_for(full.wait(), _IDLE)
+            await self._receiver.pause()
 
     async def _end_batch(self) -> None:
         try:

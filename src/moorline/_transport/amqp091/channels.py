@@ -8,6 +8,7 @@ from typing import Any, Self, cast
 from pika import exceptions, frame, spec
 from pika.data import LongLong
 
+from moorline._ids import new_id
 from moorline._transport.amqp091 import frames
 from moorline._transport.amqp091.faults import translate
 from moorline._transport.amqp091.stream import RawChannel, Stream
@@ -26,10 +27,6 @@ from moorline._transport.interface import (
 # later ones have gone through, so after many of those a close first gives them time.
 _MANY_SETTLED = 16
 _LINGER = 0.25
-
-# A tag need only be unique in its channel. By keeping it, a receiver that consumes again is the
-# same consumer to a quorum queue, and no cancelled one is left holding its earlier deliveries.
-_CONSUMER_TAG = "moorline"
 
 
 class Channel:
@@ -156,6 +153,7 @@ class Receiver(Channel):
         self.address = queue
         self.received = 0
         self._prefetch = 0  # while it consumes
+        self._consumer_tag = ""
         self._deliver: Callable[[Delivery], None] = lambda _: None
         self._open_tags: dict[int, None] = {}  # in order of delivery
         self._acks: list[int] = []
@@ -189,20 +187,17 @@ class Receiver(Channel):
             arguments["x-stream-offset"] = position
         if timeout is not None:  # RabbitMQ ignores it unless it is a 64-bit integer
             arguments["x-consumer-timeout"] = LongLong(timeout // timedelta(milliseconds=1))
-        await self.request(self.raw.basic_qos, prefetch_count=prefetch)
-        self._prefetch = prefetch
-        await self.request(
-            self.raw.basic_consume,
-            self.address,
-            lambda *_: None,
-            consumer_tag=_CONSUMER_TAG,
-            arguments=arguments,
-        )
+        await self._consume(prefetch, arguments)
+
+    async def pause(self) -> None:
+        """A consumer that holds all of its prefetch is sent nothing."""
+        if self.room:
+            await (self._consume(1, {}) if self.unsettled else self.cancel())
 
     async def cancel(self) -> None:
         if self._prefetch:
             self._prefetch, self._held_at_cancel = 0, self.unsettled
-            await self.request(self.raw.basic_cancel, _CONSUMER_TAG)
+            await self.request(self.raw.basic_cancel, self._consumer_tag)
 
     async def get(self) -> Delivery | None:
         if not self.raw.is_open:
@@ -239,6 +234,21 @@ class Receiver(Channel):
         finally:
             self.abandon()
         await super().close()
+
+    async def _consume(self, prefetch: int, arguments: dict[str, Any]) -> None:
+        """Under the tag of a cancelled consumer, a quorum queue takes it to be that one again."""
+        if not self._prefetch:
+            self._consumer_tag = f"moorline.{new_id()}"
+        await self.request(self.raw.basic_qos, prefetch_count=prefetch)
+        await self.cancel()
+        self._prefetch = prefetch
+        await self.request(
+            self.raw.basic_consume,
+            self.address,
+            lambda *_: None,
+            consumer_tag=self._consumer_tag,
+            arguments=arguments,
+        )
 
     def _settle(self, tag: int) -> bool:
         return self._open_tags.pop(tag, True) is None and self.raw.is_open

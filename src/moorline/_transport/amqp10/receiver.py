@@ -51,6 +51,7 @@ class Receiver(Channel):
     ) -> None:
         if position is not None:
             raise Refused("streams are read over amqp:// only")
+        await self.cancel()
         self._deliver = deliver
         await self._start({"rabbitmq:priority": int32(priority)} if priority else None)
         self._pushing = True
@@ -63,6 +64,8 @@ class Receiver(Channel):
             await self._drain(0)
             self._link = None
             self._release(link)
+
+    pause = cancel
 
     async def get(self) -> Delivery | None:
         if self._link is None:
