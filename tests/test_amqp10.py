@@ -7,11 +7,11 @@ from uuid import UUID
 
 import cproton
 import pytest
-from proton import Message, int32, symbol, ulong
+from proton import Message, Session, int32, symbol, ulong
 
 import moorline
 from moorline import _queues, links
-from moorline._transport.interface import Binding, Exchange
+from moorline._transport.interface import Binding, Exchange, Topology
 from moorline.outbox import Outbox
 from moorline.testing import Proxy, eventually
 from tests.conftest import BROKER_MESSAGE_LIMIT
@@ -273,6 +273,8 @@ async def test_more_subscriptions_than_sessions_work_and_nothing_is_retained(bus
         await in_batches(100, 4, lambda _: bus.dead_letters("s").count())
         await in_batches(500, 32, lambda _: bus.publish("other"))
         gc.collect()
+        await bus.dead_letters("s").count()  # each connection frees sessions when it next writes
+        await bus.publish("other")
         return cproton.retained_count()
 
     warm = await churn()
@@ -284,3 +286,24 @@ async def test_the_commands_publish_and_tail(processes):
     await tail.says("watching")
     assert (await processes.command("publish", "order.created", '{"n": 1}'))[0] == 0
     await tail.says('order.created {"n":1}')
+
+
+async def test_a_session_is_not_freed_while_one_of_its_links_may_be_referred_to(url, monkeypatch):
+    """Proton would later read that link after freeing it, and now and then abort the process."""
+    freed, free = [], Session.free
+    monkeypatch.setattr(Session, "free", lambda self: (freed.append(hash(self)), free(self)))
+    async with Raw(url).connection() as connection:
+        await connection.declare(Topology(queues=(_queues.quorum("q"),)))
+        receiver = await connection.receiver("q")
+        await receiver.consume(print, 1)
+        await receiver.close()
+        session = hash(receiver._session)
+
+        async def is_freed():
+            gc.collect()
+            await connection.inspect("q")
+            return session in freed
+
+        assert [await is_freed(), await is_freed()] == [False, False]
+        del receiver
+        await eventually(is_freed)

@@ -3,9 +3,14 @@
 Proton gives a session's channel number to the next as soon as it has sent the end, and RabbitMQ
 loses a begin that comes before its own end. So a session is ended only after the broker has shown,
 by detaching its links, that it is awake, and none begins while one is ending.
+
+If the last reference to a link is also the last to its freed session, Proton frees the link twice.
+So a session is freed only after every owner that had links on it has been garbage collected.
 """
 
 import asyncio
+import weakref
+from collections import Counter, deque
 from typing import Any
 
 _MOST = 1024
@@ -17,19 +22,26 @@ class Sessions:
         self._users: dict[Any, set[object]] = {}  # owners, and links until they are detached
         self._ending: set[Any] = set()
         self._ended = asyncio.Event()
+        self._references: Counter[Any] = Counter()  # one for each owner, and one until it ends
+        self._released: deque[Any] = deque()  # the garbage collector runs in any thread
 
     async def wait_none_ending(self) -> None:
         while self._ending:
             self._ended.clear()
             await self._ended.wait()
 
-    def choose(self) -> Any:
-        """A new one, so that its trouble holds up nobody, for as long as the broker has any."""
-        if len(self._users) > min(self._connection.transport.remote_channel_max, _MOST):
-            return min(self._users, key=lambda each: len(self._users[each]))
-        self._users[session := self._connection.session()] = set()
-        session.open()
+    def join(self, owner: object) -> Any:
+        self.add(session := self._choose(), owner)
+        self._references[session] += 1
+        weakref.finalize(owner, self._released.append, session)
         return session
+
+    def free_unused(self) -> None:
+        while self._released:
+            self._references[session := self._released.popleft()] -= 1
+            if not self._references[session]:
+                del self._references[session]
+                session.free()
 
     def add(self, session: Any, user: object) -> None:
         self._users[session].add(user)
@@ -47,7 +59,7 @@ class Sessions:
         self._ended.set()
         users = self._users.pop(session, set())
         session.close()
-        session.free()
+        self._released.append(session)
         return users
 
     def forget_all(self) -> set[object]:
@@ -55,3 +67,12 @@ class Sessions:
         self._ending.clear()
         self._ended.set()
         return set().union(*users.values())
+
+    def _choose(self) -> Any:
+        """A new one, so that its trouble holds up nobody, for as long as the broker has any."""
+        if len(self._users) > min(self._connection.transport.remote_channel_max, _MOST):
+            return min(self._users, key=lambda each: len(self._users[each]))
+        self._users[session := self._connection.session()] = set()
+        self._references[session] = 1
+        session.open()
+        return session

@@ -74,9 +74,8 @@ class Stream(asyncio.Protocol):
         await self._sessions.wait_none_ending()
         if self.reason is not None:
             raise sockets.translate(self.reason)
-        self._sessions.add(session := self._sessions.choose(), owner)
         self.touch()
-        return session
+        return self._sessions.join(owner)
 
     def attach(self, link: Any, owner: Owner) -> None:
         self._owners[link] = owner
@@ -145,6 +144,7 @@ class Stream(asyncio.Protocol):
         self._touched = False
         if self._socket is None or self._socket.is_closing():
             return
+        self._sessions.free_unused()
         parts = []
         while (size := self._engine.pending()) > 0:
             parts.append(self._engine.peek(size))
