@@ -72,7 +72,8 @@ def started(app, order):
 
 
 def reply_to(broker, request, ending=True):
-    return broker.take(request["reply_to"], request["message_id"], f'"ending":{json.dumps(ending)}')
+    id = f'"_msg_id":"{request["message_id"]}"'  # a short one alone can occur in a random id
+    return broker.take(request["reply_to"], id, f'"ending":{json.dumps(ending)}')
 
 
 def sending(process, broker, protocol="amqp"):
