@@ -17,7 +17,7 @@ from proton.handlers import MessagingHandler
 from proton.reactor import Container
 
 import moorline
-from moorline import _queues
+from moorline._broker import declarations
 from moorline._events.topology import EXCHANGE
 from moorline._transport.interface import Binding
 from moorline.testing import Cluster
@@ -58,7 +58,9 @@ async def publish(url, count):
 def one_round(cluster, subject, count):
     url = cluster.url_for(vhost=(vhost := cluster.add_vhost()))
     binding = Binding(EXCHANGE.name, "q", "#")
-    asyncio.run(Raw(url).declare(_queues.quorum("q"), exchanges=(EXCHANGE,), bindings=(binding,)))
+    asyncio.run(
+        Raw(url).declare(declarations.quorum("q"), exchanges=(EXCHANGE,), bindings=(binding,))
+    )
     started = time.monotonic()
     if subject == "moorline":
         asyncio.run(publish(url, count))

@@ -14,7 +14,8 @@ import multiprocessing
 import statistics
 import time
 
-from moorline import _queues, links
+from moorline import links
+from moorline._broker import declarations
 from moorline._transport.interface import Binding
 from moorline.testing import Cluster, Proxy, eventually
 from tests.support.raw import Raw
@@ -33,7 +34,7 @@ async def measure(up, down, subject, delay, count):
     vhosts = up.add_vhost(), down.add_vhost()
     source, sink = Raw(up.url_for(vhost=vhosts[0])), Raw(down.url_for(vhost=vhosts[1]))
     await sink.declare(
-        _queues.quorum("sink"), exchanges=(X,), bindings=(Binding("x", "sink", "#"),)
+        declarations.quorum("sink"), exchanges=(X,), bindings=(Binding("x", "sink", "#"),)
     )
     await source.declare(exchanges=(X,))
     with Proxy(up.nodes[0].address, delay=delay) as wan:

@@ -17,9 +17,9 @@ import time
 from pathlib import Path
 
 import moorline
-from moorline import _queues
+from moorline._broker import declarations
+from moorline._broker.send_window import MAX_WINDOW
 from moorline._transport.interface import Binding, Exchange
-from moorline._work.line import MAX_WINDOW
 from moorline.outbox._tables import QUEUED
 from moorline.testing import Cluster
 from tests.support.databases import Servers
@@ -68,7 +68,7 @@ def run(function, *arguments):
 
 def measure(cluster, function, *arguments):
     vhost, events = cluster.add_vhost(), Exchange("moorline.events", "topic")
-    url, sink = cluster.url_for(vhost=vhost), _queues.quorum("sink", {"x-max-length": 10_000})
+    url, sink = cluster.url_for(vhost=vhost), declarations.quorum("sink", {"x-max-length": 10_000})
     asyncio.run(
         Raw(url).declare(sink, exchanges=(events,), bindings=(Binding(events.name, "sink", "#"),))
     )

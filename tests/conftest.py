@@ -168,7 +168,7 @@ async def bus(connect):
 @pytest.fixture
 def frequent_checkups(monkeypatch):
     """RabbitMQ 3.10 does not always tell a consumer of a deletion, which then takes a minute."""
-    monkeypatch.setattr("moorline._session.checkups._VERIFY_PERIOD", 1.0)
+    monkeypatch.setattr("moorline._broker.checkups._VERIFY_PERIOD", 1.0)
 
 
 @pytest.fixture

@@ -4,10 +4,10 @@ import importlib as _importlib
 import typing as _typing
 
 from moorline import blocking
-from moorline._bus import Bus
-from moorline._connect import connect
-from moorline._context import Context
-from moorline._dead_letters import DeadLetter, DeadLetters
+from moorline._app.bus import Bus
+from moorline._app.connect import connect
+from moorline._app.worker import Worker
+from moorline._core.health import Counters, Health
 from moorline._errors import (
     BusClosed,
     ConfigError,
@@ -29,11 +29,11 @@ from moorline._errors import (
     UnsupportedVersion,
 )
 from moorline._events.watch import Event, Watch
-from moorline._health import Counters, Health
-from moorline._retry import Retry
+from moorline._handling.context import Context
+from moorline._handling.dead_letters import DeadLetter, DeadLetters
+from moorline._handling.retry import Retry
+from moorline._handling.service import Service
 from moorline._rpc.client import Client
-from moorline._service import Service
-from moorline._worker import Worker
 
 __all__ = [
     "Bus",

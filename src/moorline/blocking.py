@@ -26,18 +26,21 @@ from typing import (
     overload,
 )
 
-from moorline import _bus, _connect, _fork, _worker
-from moorline._context import Context
-from moorline._dead_letters import DeadLetter
+from moorline._app import bus as _bus
+from moorline._app import connect as _connect
+from moorline._app import worker as _worker
+from moorline._core import fork
+from moorline._core.health import Counters, Health
+from moorline._core.settings import Options
 from moorline._errors import BusClosed, OutcomeUnknownTimeout
 from moorline._events import watch
 from moorline._events.wire import HeaderValue
-from moorline._health import Counters, Health
+from moorline._handling.context import Context
+from moorline._handling.dead_letters import DeadLetter
+from moorline._handling.service import Service
 from moorline._rpc import client
-from moorline._service import Service
-from moorline._settings import Options
 from moorline._threads import hub
-from moorline._threads.portal import HELD_UP, Portal
+from moorline._threads.loop_thread import HELD_UP, Portal
 
 if TYPE_CHECKING:
     from moorline import outbox as _outbox
@@ -73,7 +76,7 @@ class Bus:
     """As ``moorline.Bus``, whose methods say what each of these does."""
 
     def __init__(self, core: _bus.Bus, portal: Portal | None = None) -> None:
-        _fork.check()
+        fork.check()
         self._own_core = core
         self._portal = portal
         self._borrowed = portal is not None
@@ -85,7 +88,7 @@ class Bus:
     @property
     def _core(self) -> _bus.Bus:
         """This process's. Take it before anything else of the bus, which a fork replaces too."""
-        _fork.check()
+        fork.check()
         return self._own_core
 
     def __repr__(self) -> str:
@@ -161,7 +164,7 @@ class Bus:
             return Health((HELD_UP,), {}, {}, None, 0, counters)
 
     def close(self) -> None:
-        _fork.check()
+        fork.check()
         if self._borrowed or self._closed:
             return
         if self._portal is not None:
@@ -368,7 +371,7 @@ def _after_fork() -> None:
 
 
 def _close_all() -> None:
-    _fork.check()
+    fork.check()
     for bus in list(_running):
         try:
             bus.close()
@@ -376,5 +379,5 @@ def _close_all() -> None:
             log.warning("%r did not close in good order: %s", bus, error)
 
 
-_fork.in_child(_after_fork)
+fork.in_child(_after_fork)
 atexit.register(_close_all)

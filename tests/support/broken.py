@@ -2,11 +2,11 @@
 
 from unittest.mock import patch
 
-from moorline._events.consumer import Consumer
+from moorline._broker.consumer import Subscription
+from moorline._events.processor import Consumer
 from moorline._rpc.admission import Verdict
-from moorline._rpc.chase import Chase
-from moorline._rpc.reception import Reception
-from moorline._session.subscription import Subscription
+from moorline._rpc.receiver import Reception
+from moorline._rpc.resend import Chase
 
 
 def early_acknowledgement():
@@ -21,7 +21,7 @@ def early_acknowledgement():
 
 def no_duplicate_check():
     return [
-        patch("moorline._rpc.reception.verdict", lambda **_: Verdict.RUN),
+        patch("moorline._rpc.receiver.verdict", lambda **_: Verdict.RUN),
         patch.object(Reception, "_is_copy", lambda *_: False),
     ]
 

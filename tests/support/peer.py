@@ -13,7 +13,7 @@ from queue import SimpleQueue
 from proton import Condition, Delivery, Endpoint, Handler, Message, symbol
 from proton.reactor import ApplicationEvent, Container, EventInjector
 
-from moorline._topics import matches
+from moorline._core.topics import matches
 from moorline.testing._node import reserve_port
 
 

@@ -5,7 +5,7 @@ import json
 from collections import deque
 from contextlib import asynccontextmanager
 
-from moorline._settings import load_settings
+from moorline._core.settings import load_settings
 from moorline._transport import dialler
 from moorline._transport.interface import Fault, Message, NotFound, Outcome, Topology
 

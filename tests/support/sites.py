@@ -5,8 +5,9 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from moorline import _queues, links
-from moorline._session.subscription import Source
+from moorline import links
+from moorline._broker import declarations
+from moorline._broker.consumer import Source
 from moorline._transport.interface import Binding, Exchange, Topology
 from moorline.testing import eventually
 
@@ -65,7 +66,7 @@ class Sink:
     @classmethod
     async def on(cls, bus, *keys, queue="sink", prefetch=1000):
         sink, bindings = cls(), tuple(Binding("x", queue, key) for key in keys)
-        source = Source(queue, Topology((X,), (_queues.quorum(queue),), bindings))
+        source = Source(queue, Topology((X,), (declarations.quorum(queue),), bindings))
         sink.subscription = bus._link()[0].subscribe(source, sink._take, prefetch)
         await sink.subscription.wait_started()
         return sink

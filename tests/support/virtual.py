@@ -2,8 +2,7 @@
 
 import functools
 
-from moorline._drill import virtual
-from moorline.testing import MemoryBroker
+from moorline.testing import MemoryBroker, _virtual
 
 URL = "memory://virtual"
 
@@ -13,7 +12,7 @@ def in_virtual_time(test):
     def run():
         broker = MemoryBroker("virtual")
         try:
-            virtual.run(lambda net: test(net, broker))
+            _virtual.run(lambda net: test(net, broker))
         finally:
             broker.discard()
 

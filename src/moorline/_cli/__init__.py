@@ -7,7 +7,17 @@ from typing import Any
 
 import typer
 
-from moorline._cli import cluster, dead, describe, doctor, drill, link, outbox, poke, run
+from moorline._cli.commands import (
+    asyncapi,
+    cluster,
+    dead,
+    doctor,
+    drill,
+    link,
+    messages,
+    outbox,
+    run,
+)
 from moorline._cli.common import exit_code
 from moorline._cli.output import complain
 from moorline._errors import MoorlineError
@@ -25,13 +35,13 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.command()(run.run)
-app.command()(poke.call)
-app.command()(poke.publish)
-app.command()(poke.tail)
+app.command()(messages.call)
+app.command()(messages.publish)
+app.command()(messages.tail)
 app.command()(outbox.relay)
 app.command()(doctor.doctor)
 app.command()(drill.drill)
-app.command()(describe.asyncapi)
+app.command()(asyncapi.asyncapi)
 app.add_typer(outbox.app, name="outbox")
 app.add_typer(link.app, name="link")
 app.add_typer(dead.app, name="dead")

@@ -7,6 +7,7 @@ from typing import Annotated, Literal, TypeVar
 
 import typer
 
+from moorline._core.settings import Options
 from moorline._errors import (
     ConfigError,
     InvalidMessage,
@@ -15,7 +16,6 @@ from moorline._errors import (
     OutcomeUnknown,
     TooLarge,
 )
-from moorline._settings import Options
 
 T = TypeVar("T")
 

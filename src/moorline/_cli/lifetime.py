@@ -11,9 +11,9 @@ from functools import partial
 from typing import Protocol
 
 import moorline
-from moorline._bus import Bus
+from moorline._app.bus import Bus
+from moorline._app.worker import Worker
 from moorline._errors import MoorlineError
-from moorline._worker import Worker
 from moorline.links import Runner
 
 log = logging.getLogger("moorline")

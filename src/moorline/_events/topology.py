@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
-from moorline import _headers, _queues
-from moorline._ids import new_id
-from moorline._service import EventHandler
-from moorline._session import copies
-from moorline._session.outgoing import Route
-from moorline._session.subscription import Source
+from moorline._broker import declarations, watcher_copies
+from moorline._broker.consumer import Source
+from moorline._broker.outgoing import Route
+from moorline._core import header
+from moorline._core.ids import new_id
+from moorline._handling.service import EventHandler
 from moorline._transport.interface import Binding, Exchange, Feature, Queue, Topology
 
 EXCHANGE = Exchange("moorline.events", "topic")
@@ -28,11 +28,11 @@ def queue_name(service: str, handler: EventHandler) -> str:
 
 
 def subscription(service: str, handler: EventHandler, bind: Bind) -> Source:
-    dead = _queues.dead_letters(service)
-    arguments = _queues.forwarding_to(dead.name)
+    dead = declarations.dead_letters(service)
+    arguments = declarations.forwarding_to(dead.name)
     if handler.single_active:
         arguments["x-single-active-consumer"] = True
-    queue = _queues.quorum(queue_name(service, handler), arguments)
+    queue = declarations.quorum(queue_name(service, handler), arguments)
     needs = {Feature.DELAYS: "Subscribe with retry=Retry(attempts=1)"}
     topology = replace(
         bind(queue.name, handler.patterns),
@@ -44,9 +44,9 @@ def subscription(service: str, handler: EventHandler, bind: Bind) -> Source:
 
 def retry_queue(service: str, handler: EventHandler, milliseconds: int) -> Queue:
     """One for each delay, since a queue expires only the message at its head."""
-    return _queues.quorum(
+    return declarations.quorum(
         f"moorline.retry.{service}.{handler.name}.{milliseconds}",
-        _queues.forwarding_to(queue_name(service, handler)) | {"x-message-ttl": milliseconds},
+        declarations.forwarding_to(queue_name(service, handler)) | {"x-message-ttl": milliseconds},
     )
 
 
@@ -73,17 +73,26 @@ def watch(patterns: Sequence[str], idle: float, bind: Bind, copied: bool) -> tup
     """
     name = WATCH_PREFIX + new_id()
     queue = _watch_queue(name, idle + _AFTER_LEASE)
-    lease = _queues.quorum(f"{name}.lease", _queues.expiring(idle))
+    lease = declarations.quorum(f"{name}.lease", declarations.expiring(idle))
     feed = Exchange(f"{name}.feed", "topic", auto_delete=True)
     sink = Exchange(f"{name}.sink", "direct", auto_delete=True)
     filter_ = Exchange(f"{name}.filter", "headers", auto_delete=True, alternate=feed.name)
-    mandatory = {"x-match": "all-with-x", **_headers.IS_MANDATORY}
+    mandatory = {"x-match": "all-with-x", **header.IS_MANDATORY}
     events = bind(filter_.name, patterns)
-    keys = (*patterns, copies.PROBE.routing_key) if copied else ()
-    inlets = (*events.bindings, *(Binding(copies.EXCHANGE.name, filter_.name, k) for k in keys))
+    keys = (*patterns, watcher_copies.PROBE.routing_key) if copied else ()
+    inlets = (
+        *events.bindings,
+        *(Binding(watcher_copies.EXCHANGE.name, filter_.name, k) for k in keys),
+    )
     topology = replace(
         events,
-        exchanges=(*events.exchanges, *([copies.EXCHANGE] if copied else ()), feed, sink, filter_),
+        exchanges=(
+            *events.exchanges,
+            *([watcher_copies.EXCHANGE] if copied else ()),
+            feed,
+            sink,
+            filter_,
+        ),
         queues=(lease, queue),
         bindings=(
             Binding(feed.name, queue.name, "#"),
@@ -99,4 +108,6 @@ def watch(patterns: Sequence[str], idle: float, bind: Bind, copied: bool) -> tup
 
 def _watch_queue(name: str, idle: float) -> Queue:
     limits = {"x-max-length": WATCH_BACKLOG, "x-max-length-bytes": WATCH_BACKLOG_BYTES}
-    return _queues.quorum(name, _queues.expiring(idle) | limits | {"x-overflow": "drop-head"})
+    return declarations.quorum(
+        name, declarations.expiring(idle) | limits | {"x-overflow": "drop-head"}
+    )

@@ -5,14 +5,15 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any, Self
 
-from moorline import _headers, _json
+from moorline import _json
+from moorline._broker.consumer import Source, Subscription
+from moorline._broker.session import Session
+from moorline._broker.watcher_copies import PROBE
+from moorline._core import header
+from moorline._core.topics import matches
 from moorline._errors import ConfigError
 from moorline._events import topology
-from moorline._events.dialect import Contents, Dialect
-from moorline._session.copies import PROBE
-from moorline._session.session import Session
-from moorline._session.subscription import Source, Subscription
-from moorline._topics import matches
+from moorline._events.format import Contents, Dialect
 from moorline._transport.interface import Delivery
 
 _PREFETCH = 100
@@ -113,5 +114,5 @@ class Watch:
             read, error = Contents(message.routing_key, message.message_id, None), str(malformed)
         if not error and not any(matches(pattern, read.name) for pattern in self._patterns):
             return None
-        key = _headers.text(message.headers, _headers.KEY)
+        key = header.text(message.headers, header.KEY)
         return Event(read.name, read.payload, read.id, key, read.headers(message), error)

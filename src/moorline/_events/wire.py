@@ -5,11 +5,12 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from moorline import _headers, _json
+from moorline import _json
+from moorline._core import header
+from moorline._core.ids import new_id
+from moorline._core.topics import check_event_name
 from moorline._errors import InvalidMessage
 from moorline._events.topology import EXCHANGE
-from moorline._ids import new_id
-from moorline._topics import check_event_name
 from moorline._transport.interface import Message
 
 HeaderValue = str | int | bool
@@ -29,10 +30,10 @@ def to_message(
     app_id: str,
 ) -> Message:
     table: dict[str, Any] = {}
-    for header, value in headers.items() if headers else ():
-        table[_check_header(header, value)] = value
+    for given, value in headers.items() if headers else ():
+        table[_check_header(given, value)] = value
     if key is not None:
-        table[_headers.KEY] = _check_text("a key", key)
+        table[header.KEY] = _check_text("a key", key)
     return Message(
         EXCHANGE.name,
         check_event_name(name),
@@ -57,7 +58,7 @@ def _check_text(what: str, text: str) -> str:
 
 def _check_header(name: str, value: object) -> str:
     _check_text("a header's name", name)
-    if _headers.is_ours(name) or _headers.is_brokers(name):
+    if header.is_ours(name) or header.is_brokers(name):
         raise InvalidMessage(f"the header {name!r} belongs to moorline or to the broker")
     if not isinstance(value, str) and not (isinstance(value, int) and int(value) in _INTEGERS):
         raise InvalidMessage(f"the header {name!r} must be a string, a 64-bit integer or a boolean")

@@ -11,11 +11,12 @@ from typing import Any
 
 from kombu.utils import json as kombu_json
 
-from moorline import _headers, _json
+from moorline import _json
+from moorline._core import header
 from moorline._errors import ConfigError
+from moorline._handling.compression import expand, expanded
 from moorline._json import Malformed
 from moorline._transport.interface import Message
-from moorline._work.compression import expand, expanded
 
 _HEADER = "compression"
 _LZMA_MEMORY = 66 * 1024 * 1024  # what xz -9 needs. Otherwise the stream says how much to take.
@@ -47,7 +48,7 @@ def compress(message: Message, name: str | None) -> Message:
 
 
 def plain_body(message: Message, max_size: int) -> bytes:
-    if (kind := _headers.text(message.headers, _HEADER)) is None:
+    if (kind := header.text(message.headers, _HEADER)) is None:
         return expanded(message, max_size).body
     if kind not in _CODECS:
         raise Malformed(f"it is compressed as {kind!r}, which is not supported")

@@ -16,7 +16,11 @@ from oslo_config import cfg
 from oslo_messaging._drivers import amqp, amqpdriver, base
 from oslo_serialization import jsonutils
 
-from moorline._bus import Bus
+from moorline._app.bus import Bus
+from moorline._broker.connector import OPERATION_TIMEOUT
+from moorline._broker.outgoing import Route
+from moorline._broker.session import Session
+from moorline._core.ids import new_id
 from moorline._errors import (
     ConfigError,
     MoorlineError,
@@ -25,20 +29,16 @@ from moorline._errors import (
     RemoteError,
     Undeliverable,
 )
-from moorline._events.dialect import Dialect
-from moorline._ids import new_id
+from moorline._events.format import Dialect
 from moorline._oslo import errors
-from moorline._oslo.layout import FleetLayout
+from moorline._oslo.format import FleetLayout
 from moorline._oslo.listeners import Listener
 from moorline._oslo.notification_listener import NotificationListener
 from moorline._oslo.options import RabbitOptions
 from moorline._oslo.rpc_listener import RpcListener
 from moorline._rpc import wire
 from moorline._rpc.caller import Caller
-from moorline._rpc.layout import routing_key
-from moorline._session.connector import OPERATION_TIMEOUT
-from moorline._session.outgoing import Route
-from moorline._session.session import Session
+from moorline._rpc.format import routing_key
 from moorline._threads import hub
 from moorline._transport.interface import Message
 

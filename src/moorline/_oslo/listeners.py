@@ -9,14 +9,14 @@ from typing import Any
 
 from oslo_messaging._drivers import base
 
+from moorline._broker.connector import OPERATION_TIMEOUT
+from moorline._broker.consumer import Source, Subscription
+from moorline._broker.session import Session
+from moorline._handling.acknowledger import Settler
 from moorline._rpc import wire
-from moorline._session.connector import OPERATION_TIMEOUT
-from moorline._session.session import Session
-from moorline._session.subscription import Source, Subscription
 from moorline._threads import hub
 from moorline._threads.mailbox import Mailbox
 from moorline._transport.interface import Delivery
-from moorline._work.settler import Settler
 
 _DRIVER_KEYS = ("_context_", "_msg_id", "_reply_q", "_timeout", "_unique_id")
 

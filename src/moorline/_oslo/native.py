@@ -11,12 +11,12 @@ from oslo_messaging import transport
 from oslo_messaging.notify import notifier
 from oslo_messaging.rpc import client
 
+from moorline._core.numbers import seconds
+from moorline._core.settings import FilePath, Options, Settings
 from moorline._errors import ConfigError
-from moorline._numbers import seconds
-from moorline._oslo.layout import FleetLayout
+from moorline._oslo.format import FleetLayout
 from moorline._oslo.notifications import Notifications
 from moorline._oslo.options import RabbitOptions
-from moorline._settings import FilePath, Options, Settings
 
 _NOTIFICATIONS = "oslo_messaging_notifications"
 _SCHEMES = ("rabbit", "kombu", "moorline", "amqp")

@@ -9,14 +9,14 @@ from typing import Any
 from oslo_messaging._drivers import base
 
 from moorline import _json
-from moorline._oslo.layout import FleetLayout
+from moorline._broker.consumer import Source
+from moorline._broker.session import Session
+from moorline._handling.dedup import Ledger
+from moorline._handling.limits import check_readable
+from moorline._handling.scheduler import Job
+from moorline._oslo.format import FleetLayout
 from moorline._oslo.listeners import Listener, split
-from moorline._session.session import Session
-from moorline._session.subscription import Source
 from moorline._transport.interface import Delivery, Topology
-from moorline._work.ledger import Ledger
-from moorline._work.limits import check_readable
-from moorline._work.scheduler import Job
 
 
 class NotificationListener(Listener):

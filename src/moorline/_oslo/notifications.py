@@ -8,12 +8,12 @@ from functools import partial
 import msgspec
 
 from moorline import _json
+from moorline._broker.outgoing import Route
+from moorline._core.ids import new_id
 from moorline._errors import ConfigError, InvalidMessage
-from moorline._events.dialect import Contents, Dialect
-from moorline._ids import new_id
-from moorline._oslo.layout import FleetLayout
+from moorline._events.format import Contents, Dialect
+from moorline._oslo.format import FleetLayout
 from moorline._rpc import wire
-from moorline._session.outgoing import Route
 from moorline._transport.interface import Binding, Message, Topology
 
 PRIORITIES = ("audit", "debug", "info", "warn", "error", "critical", "sample")

@@ -7,10 +7,10 @@ from typing import Any
 from oslo_config import cfg
 from oslo_messaging._drivers import amqp, common, impl_rabbit
 
+from moorline._core.settings import Options, Settings, settings_for
+from moorline._core.url import Host, Url
 from moorline._errors import ConfigError
 from moorline._oslo.fleet import Fleet
-from moorline._settings import Options, Settings, settings_for
-from moorline._url import Host, Url
 
 GROUP = "oslo_messaging_rabbit"
 

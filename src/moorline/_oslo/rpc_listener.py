@@ -8,11 +8,11 @@ import oslo_messaging
 from oslo_messaging._drivers import base, common
 from oslo_serialization import jsonutils
 
-from moorline._oslo.layout import FleetLayout
+from moorline._broker.session import Session
+from moorline._oslo.format import FleetLayout
 from moorline._oslo.listeners import Listener, split
 from moorline._rpc import dispatch, wire
-from moorline._rpc.reception import Reception, RequestJob
-from moorline._session.session import Session
+from moorline._rpc.receiver import Reception, RequestJob
 from moorline._threads import hub
 
 log = logging.getLogger("moorline")

@@ -2,7 +2,7 @@
 
 from enum import Enum, auto
 
-from moorline import _headers
+from moorline._core import header
 from moorline._transport.interface import Delivery, Message
 
 
@@ -25,15 +25,15 @@ def verdict(*, idempotent: bool, repeated: bool, vouched: bool, suspect: bool) -
 
 
 def is_repeated(delivery: Delivery) -> bool:
-    return bool(delivery.redeliveries or _headers.may_be_copy(delivery.message.headers))
+    return bool(delivery.redeliveries or header.may_be_copy(delivery.message.headers))
 
 
 def inbox_can_tell(message: Message) -> bool:
     """Whether an inbox can tell how long the record of an earlier copy would have been kept."""
-    return bool(message.header(_headers.DEADLINE)) or sent_at(message) is not None
+    return bool(message.header(header.DEADLINE)) or sent_at(message) is not None
 
 
 def sent_at(message: Message) -> int | None:
     """None if it has a deadline, which says more, or no timestamp in seconds."""
-    stamp = None if message.header(_headers.DEADLINE) else message.timestamp
+    stamp = None if message.header(header.DEADLINE) else message.timestamp
     return stamp if stamp is not None and 0 <= stamp < 2**32 else None

@@ -10,19 +10,21 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from moorline import _headers, _hooks, _json
+from moorline import _json
+from moorline._broker import hooks
+from moorline._broker.consumer import Subscription
+from moorline._broker.deadlines import Deadlines
+from moorline._broker.outgoing import Outgoing, Route
+from moorline._broker.publisher import Lane
+from moorline._broker.session import Session
+from moorline._core import header
+from moorline._core.ids import new_id
 from moorline._errors import MoorlineError, OutcomeUnknown, OutcomeUnknownTimeout
-from moorline._ids import new_id
+from moorline._handling.compression import expanded
 from moorline._rpc import wire
-from moorline._rpc.chase import LOOK_INTERVAL, Chase
-from moorline._rpc.layout import Layout
-from moorline._session.deadlines import Deadlines
-from moorline._session.lane import Lane
-from moorline._session.outgoing import Outgoing, Route
-from moorline._session.session import Session
-from moorline._session.subscription import Subscription
+from moorline._rpc.format import Layout
+from moorline._rpc.resend import LOOK_INTERVAL, Chase
 from moorline._transport.interface import Delivery, Fault, Message
-from moorline._work.compression import expanded
 
 log = logging.getLogger("moorline")
 
@@ -86,7 +88,7 @@ class Caller:
         if timeout < math.inf:
             message.headers = {
                 **(message.headers or {}),
-                _headers.DEADLINE: round(wall_deadline * 1000),
+                header.DEADLINE: round(wall_deadline * 1000),
             }
         call = self._calls[id] = _Call(loop.create_future(), label, monitor)
         call.outgoing = Outgoing(
@@ -94,10 +96,10 @@ class Caller:
         )
         call.lane, call.write = self._session.lane(route), write
         try:
-            if _hooks.tracer is None:
+            if hooks.tracer is None:
                 call.lane.submit(call.outgoing)
                 return convert(await call.answer, call.reread)
-            with _hooks.tracer.sending(message, "call", label):
+            with hooks.tracer.sending(message, "call", label):
                 call.lane.submit(call.outgoing)
                 return convert(await call.answer, call.reread)
         finally:

@@ -5,17 +5,19 @@ from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from typing import Any, Concatenate, ParamSpec, TypedDict, TypeVar, overload
 
-from moorline import _hooks, _json, _versions
-from moorline._context import Context
+from moorline import _json
+from moorline._broker import hooks
+from moorline._broker.session import Session
+from moorline._core import versions
+from moorline._core.ids import new_id
+from moorline._core.numbers import seconds
+from moorline._core.topics import check_name
 from moorline._errors import ConfigError, InvalidMessage
-from moorline._ids import new_id
-from moorline._numbers import seconds
+from moorline._handling.context import Context
+from moorline._handling.service import Method, describe
 from moorline._rpc import dispatch, wire
 from moorline._rpc.caller import Caller
-from moorline._rpc.layout import Layout, routing_key
-from moorline._service import Method, describe
-from moorline._session.session import Session
-from moorline._topics import check_name
+from moorline._rpc.format import Layout, routing_key
 from moorline._transport.interface import Message
 
 P = ParamSpec("P")
@@ -61,7 +63,7 @@ class Client:
         self._version, self._namespace = version, namespace
         self._fields: dict[str, Any] = wire.context_fields(context or {})
         if version is not None:
-            self._fields["version"] = _versions.check(version)
+            self._fields["version"] = versions.check(version)
         if namespace is not None:
             self._fields["namespace"] = namespace
 
@@ -167,7 +169,7 @@ class Client:
             message.routing_key = ""
         resend = _may_resend(layout, known)
         sending = session.send(route, message, self._timeout, mandatory=not everyone, resend=resend)
-        await _hooks.traced(
+        await hooks.traced(
             sending, message, "broadcast" if everyone else "cast", f"{self._key}.{name}"
         )
 

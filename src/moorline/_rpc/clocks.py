@@ -14,14 +14,14 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
-from moorline import _headers
+from moorline._broker.consumer import Subscription
+from moorline._broker.session import Session
+from moorline._core import header
+from moorline._core.ids import new_id
 from moorline._errors import MoorlineError
-from moorline._ids import new_id
 from moorline._rpc import wire
-from moorline._rpc.layout import Layout
+from moorline._rpc.format import Layout
 from moorline._rpc.replier import Replier
-from moorline._session.session import Session
-from moorline._session.subscription import Subscription
 from moorline._transport.interface import Delivery, Message
 
 _MAX_CALLERS = 10_000
@@ -54,7 +54,7 @@ class CallerClocks:
     def time_left(self, message: Message, queue: str) -> float:
         """If it is not above 0, ``check`` first."""
         allowed = math.inf if message.expiration is None else message.expiration / 1000
-        if (deadline := _headers.number(message.headers, _headers.DEADLINE)) is None:
+        if (deadline := header.number(message.headers, header.DEADLINE)) is None:
             return allowed
         if (caller := self._callers.get(queue)) is None:
             if len(self._callers) >= _MAX_CALLERS:
@@ -111,6 +111,6 @@ class CallerClocks:
     def _receive(self, delivery: Delivery) -> None:
         delivery.receiver.ack(delivery.tag)
         answer = self._questions.get(delivery.message.message_id)
-        told = _headers.number(delivery.message.headers, _headers.CLOCK)
+        told = header.number(delivery.message.headers, header.CLOCK)
         if answer is not None and told is not None and not answer.done():
             answer.set_result(told)

@@ -5,7 +5,8 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from moorline import _json, _versions
+from moorline import _json
+from moorline._core import versions
 from moorline._errors import (
     InvalidArguments,
     InvalidResult,
@@ -14,9 +15,9 @@ from moorline._errors import (
     RemoteError,
     UnsupportedVersion,
 )
+from moorline._handling import failures
+from moorline._handling.service import Method, Service
 from moorline._rpc.wire import Request, failure_body, refusal, reread, result_body
-from moorline._service import Method, Service
-from moorline._work import failures
 
 log = logging.getLogger("moorline")
 
@@ -90,8 +91,8 @@ def _methods(service: Service) -> list[Method]:
 
 
 def _serves(method: Method, request: Request) -> bool:
-    implemented = method.version or _versions.DEFAULT
-    return method.namespace == request.namespace and _versions.serves(implemented, request.version)
+    implemented = method.version or versions.DEFAULT
+    return method.namespace == request.namespace and versions.serves(implemented, request.version)
 
 
 def _label(version: str | None, namespace: str | None) -> str:

@@ -11,6 +11,8 @@ import logging
 import math
 from functools import partial
 
+from moorline._broker.outgoing import Outgoing, Route, cause_of
+from moorline._broker.session import Session
 from moorline._errors import (
     ConfigError,
     MoorlineError,
@@ -19,13 +21,11 @@ from moorline._errors import (
     TooLarge,
     Undeliverable,
 )
+from moorline._handling.acknowledger import Settler
+from moorline._handling.scheduler import Job
 from moorline._rpc import dispatch, wire
-from moorline._rpc.layout import Layout
-from moorline._session.outgoing import Outgoing, Route, cause_of
-from moorline._session.session import Session
+from moorline._rpc.format import Layout
 from moorline._transport.interface import Message
-from moorline._work.scheduler import Job
-from moorline._work.settler import Settler
 
 log = logging.getLogger("moorline")
 

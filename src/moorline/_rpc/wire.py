@@ -9,7 +9,9 @@ from typing import Any, Literal
 
 import msgspec
 
-from moorline import _headers, _json, _versions
+from moorline import _json
+from moorline._core import header, versions
+from moorline._core.ids import new_id
 from moorline._errors import (
     InvalidArguments,
     InvalidMessage,
@@ -19,7 +21,6 @@ from moorline._errors import (
     RemoteError,
     UnsupportedVersion,
 )
-from moorline._ids import new_id
 from moorline._json import Malformed
 from moorline._transport.interface import Message
 
@@ -108,7 +109,7 @@ def parse_request(fields: dict[str, Any]) -> Request:
     return Request(
         method,
         arguments,
-        _optional_text(fields, "version") or _versions.DEFAULT,
+        _optional_text(fields, "version") or versions.DEFAULT,
         _optional_text(fields, "namespace"),
         _optional_text(fields, "_unique_id") or call_id,
         call_id,
@@ -165,7 +166,7 @@ def clock_answer(question: Reply, now: float) -> Message | None:
     """None if it is no such question."""
     if not isinstance(queue := question.fields.get(_CLOCK_TO), str):
         return None
-    return Message("", queue, b"", question.call_id, {_headers.CLOCK: math.ceil(now * 1000)})
+    return Message("", queue, b"", question.call_id, {header.CLOCK: math.ceil(now * 1000)})
 
 
 def parse_reply(fields: dict[str, Any]) -> Reply:

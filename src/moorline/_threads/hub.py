@@ -12,9 +12,9 @@ from contextlib import suppress
 from types import FrameType
 from typing import Any
 
-from moorline import _fork
+from moorline._core import fork
 from moorline._threads import logs
-from moorline._threads.portal import Portal
+from moorline._threads.loop_thread import Portal
 
 _portals: dict[int, Portal] = {}  # by process. A parent's stay, since closing them would harm it.
 _locks: dict[int, threading.Lock] = {}
@@ -27,8 +27,8 @@ def is_green() -> bool:
 
 def portal() -> Portal:
     """One and not several, because green threads share the OS thread that a loop lays claim to."""
-    _fork.check()
-    if (pid := _fork.pid) not in _portals:
+    fork.check()
+    if (pid := fork.pid) not in _portals:
         with _locks.setdefault(pid, threading.Lock()):
             if pid not in _portals:
                 _portals[pid] = _green_portal() if is_green() else Portal.start()

@@ -1,4 +1,4 @@
-"""What every transport offers. tests/test_transport_contract.py holds each one to it.
+"""What every transport offers. tests/transport/test_contract.py holds each one to it.
 
 A transport sets no deadlines: the caller cancels what takes too long, and a cancelled operation
 leaves nothing open.
@@ -13,7 +13,7 @@ from typing import Any, Literal, Protocol
 
 import msgspec
 
-from moorline._settings import Endpoint
+from moorline._core.settings import Endpoint
 
 #: In a stream: an offset, a time, or whatever arrives next.
 Position = int | datetime | Literal["next"]

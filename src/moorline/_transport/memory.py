@@ -12,9 +12,9 @@ from contextlib import contextmanager, suppress
 from copy import deepcopy
 from datetime import timedelta
 
-from moorline import _fork
+from moorline._core import fork
+from moorline._core.settings import Endpoint
 from moorline._errors import ConfigError
-from moorline._settings import Endpoint
 from moorline._transport.interface import (
     Binding,
     Connection,
@@ -40,7 +40,7 @@ class MemoryBroker:
         self._connections: list[MemoryConnection] = []
         self._running = True
         self._blocked: str | None = None
-        _fork.check()
+        fork.check()
         if _brokers.setdefault(name, self) is not self:
             raise ConfigError(f"{self.url} is in use already")
 
@@ -81,7 +81,7 @@ class MemoryBroker:
 
 
 _brokers: dict[str, MemoryBroker] = {}
-_fork.in_child(_brokers.clear)  # their locks and loops are the parent's
+fork.in_child(_brokers.clear)  # their locks and loops are the parent's
 
 
 async def dial(endpoint: Endpoint) -> Connection:

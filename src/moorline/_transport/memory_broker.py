@@ -16,7 +16,7 @@ from itertools import chain
 
 from msgspec.structs import replace
 
-from moorline._topics import matches
+from moorline._core.topics import matches
 from moorline._transport.interface import (
     Binding,
     Cancelled,

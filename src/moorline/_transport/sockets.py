@@ -8,8 +8,8 @@ import weakref
 from collections.abc import Callable
 from contextlib import suppress
 
-from moorline import _fork
-from moorline._settings import Endpoint, Login
+from moorline._core import fork
+from moorline._core.settings import Endpoint, Login
 from moorline._transport.interface import Fault, Refused, Silence
 
 # RabbitMQ looks twice per timeout for a quiet connection, so a healthy one can be silent for one
@@ -110,7 +110,7 @@ def release(protocol: asyncio.Protocol) -> None:
 
 def abort(protocol: asyncio.Protocol, transport: asyncio.Transport) -> None:
     """End the connection, which closing does not while a forked child has the descriptor too."""
-    _fork.check()
+    fork.check()
     if _owned.pop(protocol, None) and (opened := transport.get_extra_info("socket")):
         with suppress(OSError), opened.dup() as copy:  # uvloop lends only a part of a socket
             copy.shutdown(socket.SHUT_RDWR)
@@ -132,4 +132,4 @@ def _disown() -> None:
         _owned.clear()
 
 
-_fork.in_child(_disown)
+fork.in_child(_disown)

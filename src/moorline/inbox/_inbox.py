@@ -1,7 +1,7 @@
 """An inbox's settings."""
 
+from moorline._core.numbers import seconds, whole_number
 from moorline._database.engines import Database, Target
-from moorline._numbers import seconds, whole_number
 from moorline.inbox._store import SCHEMA
 
 #: Connections for claims and leases, beside those that handlers hold.

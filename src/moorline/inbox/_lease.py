@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from moorline._core.ids import new_id
 from moorline._database.engines import Database
 from moorline._errors import MoorlineError
-from moorline._ids import new_id
 from moorline.inbox import _store
 
 # A worker whose event loop has stood still for this many seconds will not finish what it claimed.

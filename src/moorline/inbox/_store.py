@@ -15,7 +15,7 @@ from moorline._database.schema import (
     insert_new,
     insert_new_nowait,
 )
-from moorline._work.once import NotRun
+from moorline._handling.once import NotRun
 
 SWEEP_BATCH = 500
 

@@ -11,8 +11,8 @@ import sqlalchemy as sa
 from moorline._database import poolers
 from moorline._database.engines import Database
 from moorline._errors import ConfigError, DatabaseError
-from moorline._work.once import NotRun, Work
-from moorline._work.runner import NotStarted
+from moorline._handling.once import NotRun, Work
+from moorline._handling.runner import NotStarted
 from moorline.inbox import _store
 
 if TYPE_CHECKING:

@@ -6,16 +6,16 @@ from typing import Any
 
 import msgspec
 
-from moorline import _management
+from moorline._broker import management
+from moorline._broker.consumer import Source, Subscription
+from moorline._core.settings import Endpoint
 from moorline._errors import ConfigError
 from moorline._events.topology import WATCH_PREFIX
-from moorline._session.subscription import Source, Subscription
-from moorline._settings import Endpoint
+from moorline._threads.pool import Threads
 from moorline._transport.interface import Exchange, Fault, Topology
-from moorline._work.threads import Threads
 from moorline.links import _hops
 from moorline.links._config import Link
-from moorline.links._turn import Turn
+from moorline.links._leader import Turn
 from moorline.links._upstream import Bound
 
 FOLLOW_INTERVAL = 2.0
@@ -106,7 +106,7 @@ class ExchangeTurn(Turn):
 def _bindings_of(link: Link, downstream: Endpoint) -> list[_Listed]:
     path = "exchanges", downstream.vhost, link.target, "bindings", "source"
     try:
-        found = _management.get(link.management_urls, downstream, list[_Listed], *path)
+        found = management.get(link.management_urls, downstream, list[_Listed], *path)
     except Fault as fault:
         raise Fault(f"cannot follow the downstream's bindings ({fault})") from None
     return [each for each in found if not each.destination.startswith(WATCH_PREFIX)]

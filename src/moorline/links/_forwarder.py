@@ -7,6 +7,10 @@ import time
 from dataclasses import dataclass
 from functools import partial
 
+from moorline._broker.backoff import LONGEST
+from moorline._broker.ordered_publisher import Conveyor
+from moorline._broker.outgoing import Outgoing, Route, cause_of
+from moorline._broker.session import Session
 from moorline._errors import (
     InvalidMessage,
     MoorlineError,
@@ -16,14 +20,10 @@ from moorline._errors import (
     Undeliverable,
 )
 from moorline._events.topology import EXCHANGE
-from moorline._session.backoff import LONGEST
-from moorline._session.outgoing import Outgoing, Route, cause_of
-from moorline._session.session import Session
+from moorline._handling.acknowledger import Settler
+from moorline._handling.failures import clip
+from moorline._handling.scheduler import Job
 from moorline._transport.interface import Delivery, Exchange, Feature, Message, Topology
-from moorline._work.conveyor import Conveyor
-from moorline._work.failures import clip
-from moorline._work.scheduler import Job
-from moorline._work.settler import Settler
 from moorline.links import _hops
 from moorline.links._config import Link
 from moorline.links._hops import Site

@@ -6,20 +6,20 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from moorline import _headers
+from moorline._core import header
+from moorline._handling.acknowledger import routing_key_of
 from moorline._transport.interface import Message
-from moorline._work.settler import routing_key_of
 
 _BOUND_FROM = "x-bound-from"
 
 # What held only upstream, and what a stay among the parked added to a message.
-_LOCAL = ("x-delivery-count", "x-acquired-count", _headers.MANDATORY)
+_LOCAL = ("x-delivery-count", "x-acquired-count", header.MANDATORY)
 _PARKING = (
-    _headers.FORMAT,
-    _headers.QUEUE,
-    _headers.EXCHANGE,
-    _headers.ROUTING_KEY,
-    _headers.REPLAY,
+    header.FORMAT,
+    header.QUEUE,
+    header.EXCHANGE,
+    header.ROUTING_KEY,
+    header.REPLAY,
 )
 
 
@@ -36,7 +36,7 @@ class Site:
 
 
 def should_forward(message: Message, max_hops: int, downstream: Site) -> bool:
-    record = _headers.hops(message.headers)
+    record = header.hops(message.headers)
     return len(record) < max_hops and not downstream.is_in(record)
 
 
@@ -51,7 +51,7 @@ def via_exchange(
         "vhost": upstream.vhost,
     }
     headers = _own_headers(message, replayed=not message.exchange)
-    headers[_headers.HOPS] = [hop, *_headers.hops(headers)]
+    headers[header.HOPS] = [hop, *header.hops(headers)]
     return replace(message, exchange=target, routing_key=routing_key_of(message), headers=headers)
 
 
@@ -69,13 +69,13 @@ def via_queue(
         "visit-count": 1,
     }
     others = []
-    for earlier in _headers.hops(headers):
+    for earlier in header.hops(headers):
         if (earlier.get("uri"), earlier.get("queue")) == (upstream.uri, source):
-            hop["visit-count"] += _headers.number(earlier, "visit-count") or 1
+            hop["visit-count"] += header.number(earlier, "visit-count") or 1
             hop["redelivered"] |= bool(earlier.get("redelivered"))
         else:
             others.append(earlier)
-    headers[_headers.HOPS] = [hop, *others]
+    headers[header.HOPS] = [hop, *others]
     return replace(message, exchange="", routing_key=target, headers=headers)
 
 
@@ -85,7 +85,7 @@ def propagate(
     """The arguments with which a downstream binding is made upstream, or None if it stops here."""
     found = arguments.get(_BOUND_FROM)
     record = [each for each in found if isinstance(each, dict)] if isinstance(found, list) else []
-    hops = min(max_hops, (_headers.number(record[0], "hops") or 0) - 1) if record else max_hops
+    hops = min(max_hops, (header.number(record[0], "hops") or 0) - 1) if record else max_hops
     if hops <= 0 or upstream.is_in(record):
         return None
     entry = {

@@ -7,14 +7,14 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from moorline._dead_letters import DeadLetters
+from moorline._broker.connector import OPERATION_TIMEOUT
+from moorline._broker.session import Session
 from moorline._errors import MoorlineError
-from moorline._session.connector import OPERATION_TIMEOUT
-from moorline._session.session import Session
+from moorline._handling.dead_letters import DeadLetters
 from moorline._transport.interface import Connection
 from moorline.links._config import End, Link
-from moorline.links._life import TICK
 from moorline.links._removal import delete
+from moorline.links._supervisor import TICK
 from moorline.links._upstream import Queues, Record, look
 
 _FRESH = 15.0

@@ -10,10 +10,10 @@ consumer only pauses until its batch has been forwarded, and only then is the ba
 import asyncio
 from contextlib import ExitStack, suppress
 
-from moorline._session.backoff import Backoff
-from moorline._session.connector import OPERATION_TIMEOUT
+from moorline._broker.backoff import Backoff
+from moorline._broker.connector import OPERATION_TIMEOUT
 from moorline._transport.interface import Delivery, Fault, Receiver
-from moorline.links._turn import Turn
+from moorline.links._leader import Turn
 
 _IDLE = 0.2
 _BELOW_OTHER_CONSUMERS = -1

@@ -7,9 +7,9 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext, suppress
 
+from moorline._broker.connector import OPERATION_TIMEOUT
+from moorline._broker.session import Session
 from moorline._errors import Undeliverable
-from moorline._session.connector import OPERATION_TIMEOUT
-from moorline._session.session import Session
 from moorline._transport.interface import Connection, NotFound, Queue, Receiver, Topology
 from moorline.links._upstream import Queues, look
 

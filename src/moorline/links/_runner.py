@@ -4,11 +4,11 @@ import asyncio
 from collections.abc import Iterable
 from typing import Self
 
+from moorline._broker import supervisor
+from moorline._core.numbers import seconds
 from moorline._errors import ConfigError
-from moorline._numbers import seconds
-from moorline._session import supervisor
 from moorline.links._config import Link, distinct
-from moorline.links._life import Life
+from moorline.links._supervisor import Life
 
 DEFAULT_GRACE = 10.0
 

@@ -7,12 +7,12 @@ from typing import Any
 
 import msgspec
 
-from moorline import _queues
-from moorline._dead_letters import SPARE_DELIVERIES, count_letters
+from moorline._broker import declarations
+from moorline._broker.connector import CLOSE_TIMEOUT
+from moorline._broker.outgoing import Route
+from moorline._broker.session import Session
 from moorline._errors import ConfigError, MoorlineError
-from moorline._session.connector import CLOSE_TIMEOUT
-from moorline._session.outgoing import Route
-from moorline._session.session import Session
+from moorline._handling.dead_letters import SPARE_DELIVERIES, count_letters
 from moorline._transport.interface import (
     Binding,
     Connection,
@@ -61,16 +61,16 @@ class Record(msgspec.Struct):
 class Queues:
     def __init__(self, link: Link) -> None:
         stem = f"moorline.link.{link.name}"
-        expiry = _queues.expiring(link.expires) if link.expires else {}
+        expiry = declarations.expiring(link.expires) if link.expires else {}
         alone = expiry | {"x-single-active-consumer": True}
         ttl = {"x-message-ttl": max(1, round(link.message_ttl * 1000))} if link.message_ttl else {}
-        self.buffer = _queues.quorum(stem, alone | ttl)
+        self.buffer = declarations.quorum(stem, alone | ttl)
         self.source = self.buffer.name if link.exchange else link.source
         #: Runners all consume this one, and the one that the broker feeds does the work.
-        self.lead = _queues.quorum(f"{stem}.lead", alone | {"x-max-length": 1})
-        self.record = _queues.quorum(f"{stem}.record", {"x-max-length": 1})
+        self.lead = declarations.quorum(f"{stem}.lead", alone | {"x-max-length": 1})
+        self.record = declarations.quorum(f"{stem}.record", {"x-max-length": 1})
         self.parking_name = f"link.{link.name}"
-        self.parked = _queues.dead_letters(self.parking_name)
+        self.parked = declarations.dead_letters(self.parking_name)
 
     def message(self, record: Record) -> Message:
         return Message("", self.record.name, msgspec.json.encode(record))

@@ -9,14 +9,16 @@ from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, overload
 
 import sqlalchemy as sa
 
-from moorline import _headers, _hooks, _json
+from moorline import _json
+from moorline._broker import hooks
+from moorline._core import header
+from moorline._core.numbers import whole_number
+from moorline._core.settings import DEFAULT_MESSAGE_SIZE
 from moorline._database import poolers, sqlite
 from moorline._database.engines import Database, Target, check_transactional
 from moorline._database.identity import Identity
 from moorline._errors import ConfigError, DatabaseError, Suspended
 from moorline._events import wire
-from moorline._numbers import whole_number
-from moorline._settings import DEFAULT_MESSAGE_SIZE
 from moorline.outbox import _store
 from moorline.outbox._status import Parked, Status, Suspend
 from moorline.outbox._tables import SCHEMA
@@ -151,10 +153,10 @@ class Outbox:
         require_subscriber: bool = False,
     ) -> dict[str, Any]:
         message = wire.to_message(name, payload, id=id, key=key, headers=headers, app_id="")
-        if _hooks.tracer is not None:
-            with _hooks.tracer.sending(message, "create"):
+        if hooks.tracer is not None:
+            with hooks.tracer.sending(message, "create"):
                 pass  # its context is stored with the event
-        stored = _headers.users(message.headers)
+        stored = header.users(message.headers)
         return {
             "message_id": message.message_id,
             "name": name,

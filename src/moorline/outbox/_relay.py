@@ -16,18 +16,18 @@ from typing import Self, TypeVar
 
 import sqlalchemy as sa
 
+from moorline._broker import supervisor
+from moorline._broker.backoff import Backoff
+from moorline._broker.session import Session
+from moorline._core.ids import new_id
+from moorline._core.numbers import seconds
 from moorline._errors import ConfigError, DatabaseError
-from moorline._ids import new_id
-from moorline._numbers import seconds
-from moorline._session import supervisor
-from moorline._session.backoff import Backoff
-from moorline._session.session import Session
-from moorline._work.failures import clip
-from moorline._work.queries import Queries
+from moorline._handling.failures import clip
+from moorline._threads.queries import Queries
 from moorline.outbox import _store
 from moorline.outbox._listener import Listener
 from moorline.outbox._outbox import Outbox
-from moorline.outbox._shift import Shift
+from moorline.outbox._sender import Shift
 from moorline.outbox._status import State, Status
 from moorline.outbox._store import Report, Row
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from datetime import datetime
 from enum import StrEnum
 
-from moorline._numbers import seconds, whole_number
+from moorline._core.numbers import seconds, whole_number
 
 
 class State(StrEnum):

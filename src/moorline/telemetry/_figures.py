@@ -5,14 +5,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from moorline import _queues
-from moorline._bus import Bus
+from moorline._app.bus import Bus
+from moorline._app.worker import Worker
+from moorline._broker import declarations
+from moorline._core.health import Health
 from moorline._errors import MoorlineError
-from moorline._health import Health
 from moorline._transport.interface import Connection, Fault, QueueState
-from moorline._worker import Worker
 from moorline.links import Runner
-from moorline.links._life import Life
+from moorline.links._supervisor import Life
 from moorline.links._upstream import look
 
 if TYPE_CHECKING:
@@ -65,7 +65,10 @@ async def _queues_of(bus: Bus | None) -> dict[str, QueueState | None]:
     if bus is None or bus._opened is None:
         return {}
     services = [each.service.name for each in bus._workers if isinstance(each, Worker)]
-    names = [*bus.health().subscriptions, *(_queues.dead_letters(each).name for each in services)]
+    names = [
+        *bus.health().subscriptions,
+        *(declarations.dead_letters(each).name for each in services),
+    ]
     states = await _inspect(bus._opened[0].consuming.connection, names)
     return dict(zip(names, states, strict=True))
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Protocol
 from prometheus_client import Histogram, registry
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from moorline import _hooks
-from moorline._health import Health
+from moorline._broker import hooks
+from moorline._core.health import Health
 
 if TYPE_CHECKING:
     from moorline.telemetry._figures import Figures
@@ -30,7 +30,7 @@ class Collector(registry.Collector):
 
     def __init__(self, bus: HasHealth) -> None:
         self._bus = bus
-        _hooks.meter = _observe
+        hooks.meter = _observe
 
     def describe(self) -> Iterable[Metric]:
         return ()  # or registering would ask a blocking bus, which may not be meant to connect yet

@@ -10,7 +10,7 @@ import prometheus_client
 from aiohttp import web
 from prometheus_client.core import Metric
 
-from moorline._bus import Bus
+from moorline._app.bus import Bus
 from moorline._errors import ConfigError
 from moorline.links import Runner
 from moorline.telemetry import _figures, _metrics

@@ -7,18 +7,19 @@ from typing import Any
 from opentelemetry import context, propagate, trace
 from opentelemetry.trace import Span, SpanKind, StatusCode
 
-from moorline import _headers, _hooks
+from moorline._broker import hooks
+from moorline._core import header
+from moorline._handling.acknowledger import routing_key_of
 from moorline._transport.interface import Message
-from moorline._work.settler import routing_key_of
 
 
 def enable_tracing(provider: trace.TracerProvider | None = None, system: str = "rabbitmq") -> None:
     """For every bus, outbox and link in this process. ``system`` is the spans' messaging.system."""
-    _hooks.tracer = _Tracer(trace.get_tracer("moorline", tracer_provider=provider), system)
+    hooks.tracer = _Tracer(trace.get_tracer("moorline", tracer_provider=provider), system)
 
 
 def disable_tracing() -> None:
-    _hooks.tracer = None
+    hooks.tracer = None
 
 
 class Instrumentor:
@@ -60,7 +61,7 @@ class _Tracer:
         more = {
             "messaging.destination.subscription.name": queue,
             "moorline.handler": name,
-            "moorline.attempt": _headers.number(message.headers, _headers.ATTEMPT) or 1,
+            "moorline.attempt": header.number(message.headers, header.ATTEMPT) or 1,
         }
         token = context.attach(parent := _context_of(message))  # which has its baggage too
         try:
@@ -112,7 +113,7 @@ def _mark(span: Span, error: BaseException) -> None:
 
 
 def _destination(message: Message) -> str:
-    exchange = message.exchange or _headers.text(message.headers, _headers.EXCHANGE)
+    exchange = message.exchange or header.text(message.headers, header.EXCHANGE)
     return ":".join(filter(None, (exchange, routing_key_of(message))))
 
 

@@ -8,7 +8,7 @@ from typing import Any, Self, cast
 from pika import exceptions, frame, spec
 from pika.data import LongLong
 
-from moorline._ids import new_id
+from moorline._core.ids import new_id
 from moorline._transport.amqp091 import frames
 from moorline._transport.amqp091.faults import translate
 from moorline._transport.amqp091.stream import RawChannel, Stream

@@ -9,7 +9,7 @@ from typing import Any
 import pika
 from pika.credentials import ExternalCredentials
 
-from moorline._settings import Endpoint
+from moorline._core.settings import Endpoint
 from moorline._transport import sockets
 from moorline._transport.amqp091.channels import Channel, Receiver, Sender
 from moorline._transport.amqp091.faults import translate, translate_opening

@@ -4,7 +4,7 @@ import re
 
 from pika import exceptions, spec
 
-from moorline._settings import Endpoint
+from moorline._core.settings import Endpoint
 from moorline._transport import rabbitmq, sockets
 from moorline._transport.amqp091.stream import Ended
 from moorline._transport.interface import Fault, NotFound, Oversized, Refused

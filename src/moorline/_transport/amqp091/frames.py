@@ -1,7 +1,7 @@
 """The frames of a message, packed and unpacked without pika's objects in between. No I/O.
 
 Those objects cost as much as all the rest of a call. Tables, every other frame and any delivery
-that is not plain are left to pika. tests/test_frames.py holds this module to pika's bytes.
+that is not plain are left to pika. tests/transport/test_frames.py holds it to pika's bytes.
 """
 
 import struct

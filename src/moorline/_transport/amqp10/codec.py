@@ -13,7 +13,7 @@ from uuid import UUID
 
 from proton import symbol, timestamp, ubyte, uint, ulong
 
-from moorline import _headers
+from moorline._core import header
 from moorline._transport.amqp10 import values
 from moorline._transport.amqp10.values import plain, typed
 from moorline._transport.interface import VALUE_BODY, Message, Unencodable
@@ -52,14 +52,14 @@ def _encode(message: Message, to: str, rabbitmq: bool) -> bytes:
     annotations: dict[str, Any] = {}
     application: dict[str, Any] = {}
     for name, value in (message.headers or {}).items():
-        if name == _headers.AMQP10 and isinstance(value, dict):
+        if name == header.AMQP10 and isinstance(value, dict):
             fields |= {field: _field(field, each) for field, each in value.items()}
         elif name.startswith("x-") and name.isascii():
             annotations[symbol(name)] = typed(value)
         elif name == "CC" and rabbitmq:
             annotations[symbol("x-cc")] = typed(value)
         elif isinstance(value, list | tuple | dict):  # application properties are flat
-            annotations.setdefault(symbol(_headers.NESTED), {})[name] = typed(value)
+            annotations.setdefault(symbol(header.NESTED), {})[name] = typed(value)
         else:
             application[name] = typed(value)
     if message.type is not None and message.type != VALUE_BODY:
@@ -69,13 +69,13 @@ def _encode(message: Message, to: str, rabbitmq: bool) -> bytes:
     if message.exchange and not rabbitmq:  # they route by it
         fields["subject"] = message.routing_key
     fields["to"], fields["user-id"] = to, None
-    header = [
+    header_fields = [
         message.delivery_mode == 2,
         None if message.priority is None else ubyte(message.priority),
         None if message.expiration is None else uint(min(message.expiration, 2**32 - 1)),
     ]
     sections = (
-        (values.HEADER, header),
+        (values.HEADER, header_fields),
         (values.ANNOTATIONS, annotations),
         (values.PROPERTIES, list(map(fields.get, _FIELDS))),
         (values.APPLICATION, application),
@@ -104,12 +104,12 @@ def _properties(message: Message, rabbitmq: bool) -> dict[str, Any]:
 
 def _decode(payload: memoryview, queue: str, rabbitmq: bool) -> tuple[Message, int]:
     sections, body, is_value = _split(payload)
-    header = [*sections.get(values.HEADER, ()), *[None] * 5]
-    durable, priority, ttl, first_acquirer, count = plain(header[:5])
+    header_fields = [*sections.get(values.HEADER, ()), *[None] * 5]
+    durable, priority, ttl, first_acquirer, count = plain(header_fields[:5])
     found = dict(zip(_FIELDS, sections.get(values.PROPERTIES, ()), strict=False))
     headers = plain(sections.get(values.APPLICATION) or {})
     headers |= plain(sections.get(values.ANNOTATIONS) or {})
-    if isinstance(nested := headers.pop(_headers.NESTED, None), dict):
+    if isinstance(nested := headers.pop(header.NESTED, None), dict):
         headers |= nested
     subject, created, reply_to = map(found.get, ("subject", "creation-time", "reply-to"))
     app_id = headers.pop(_APP_ID, found.get("group-id") if rabbitmq else None)
@@ -144,7 +144,7 @@ def _decode(payload: memoryview, queue: str, rabbitmq: bool) -> tuple[Message, i
         for name, value in found.items()
         if value is not None and name not in ("to", "user-id") and value != implied.get(name)
     }:
-        headers[_headers.AMQP10] = rest
+        headers[header.AMQP10] = rest
     message.headers = headers or None
     return message, count or 0
 
@@ -178,12 +178,12 @@ def _from_rabbitmq(headers: dict[str, Any], first_acquirer: bool | None) -> int:
     if first_acquirer:
         return 0
     # A message that was dead-lettered has no first acquirer, even when it is new to this queue.
-    counts = (_headers.number(headers, name) for name in ("x-acquired-count", "x-delivery-count"))
+    counts = (header.number(headers, name) for name in ("x-acquired-count", "x-delivery-count"))
     return next(filter(None, counts), int(deaths is None))
 
 
 def _first_key(headers: dict[str, Any] | None) -> str | None:
-    return _headers.text(headers, _headers.ROUTING_KEY)
+    return header.text(headers, header.ROUTING_KEY)
 
 
 def _is_value(body: bytes) -> bool:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 
-from moorline._settings import Endpoint
+from moorline._core.settings import Endpoint
 from moorline._transport import sockets
 from moorline._transport.amqp10.brokers import Artemis, Broker, Qpid
 from moorline._transport.amqp10.management import RabbitMQ

@@ -4,7 +4,7 @@ from typing import Any
 
 from proton import SASL
 
-from moorline._settings import Endpoint
+from moorline._core.settings import Endpoint
 from moorline._transport import rabbitmq, sockets
 from moorline._transport.interface import (
     Cancelled,

@@ -12,8 +12,8 @@ from typing import Any, Protocol, cast
 import proton
 from proton import Event
 
-from moorline._ids import new_id
-from moorline._settings import Endpoint
+from moorline._core.ids import new_id
+from moorline._core.settings import Endpoint
 from moorline._transport import rabbitmq, sockets
 from moorline._transport.amqp10.faults import from_condition, from_transport
 from moorline._transport.amqp10.sessions import Sessions

@@ -1,0 +1,1 @@
+"""The asyncio API: a bus, and the workers that it runs."""

@@ -1,0 +1,211 @@
+"""The asyncio front door."""
+
+import asyncio
+import os
+from collections.abc import Generator, Mapping
+from typing import TYPE_CHECKING, Any, Self, Unpack
+
+from moorline._app.worker import DEFAULT_GRACE, Worker
+from moorline._broker import hooks, supervisor
+from moorline._broker.event_hold import GRACE
+from moorline._broker.session import Session
+from moorline._core.health import Counters, Health
+from moorline._core.numbers import seconds
+from moorline._core.settings import Settings
+from moorline._core.topics import check_name, check_pattern
+from moorline._errors import BusClosed, ConfigError
+from moorline._events import wire
+from moorline._events.format import Dialect
+from moorline._events.watch import Watch
+from moorline._handling.dead_letters import DeadLetters
+from moorline._handling.isolation import Isolation
+from moorline._handling.service import Service
+from moorline._rpc.caller import Caller
+from moorline._rpc.client import Client, ClientOptions
+from moorline._rpc.format import Layout
+
+if TYPE_CHECKING:
+    from moorline._database.engines import Target
+    from moorline.inbox import Inbox
+    from moorline.outbox import Outbox, Relay
+
+
+class Bus:
+    """Belongs to the event loop that first uses it. For threads, use ``moorline.blocking``."""
+
+    def __init__(self, settings: Settings, layout: Layout, dialect: Dialect) -> None:
+        self._layout = layout
+        self._dialect = dialect
+        self._settings = settings
+        self._outlasts_hold = 0 < settings.tuning.resubscribe_wait <= settings.tuning.timeout
+        self._opened: tuple[Session, Caller] | None = None
+        self._pid = 0
+        self._workers: list[Worker | Relay] = []
+        self._isolation = Isolation()
+        self._closed = False
+        self._closing: asyncio.Task[None] | None = None
+
+    def __repr__(self) -> str:
+        return f"Bus({','.join(map(self._settings.address, self._settings.url.hosts))!r})"
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self.__aenter__().__await__()
+
+    async def __aenter__(self) -> Self:
+        session, _ = self._link()
+        session.publishing.start()
+        try:
+            if session.tuning.wait:
+                await session.publishing.wait_connected(session.tuning.wait)
+        except BaseException:
+            await self.close()
+            raise
+        if not self._layout.stock_peers:
+            session.hold.start()  # by its first event, the broker may have come back empty
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.close()
+
+    def client(self, service: str, **options: Unpack[ClientOptions]) -> Client:
+        """A handle for calls, casts and broadcasts to a service. Making one does no I/O."""
+        return Client(self._link, service, self._settings.tuning.timeout, **options)
+
+    async def publish(
+        self,
+        name: str,
+        payload: object = None,
+        *,
+        id: str | None = None,
+        key: str | None = None,
+        headers: Mapping[str, wire.HeaderValue] | None = None,
+        timeout: float | None = None,
+        require_subscriber: bool = False,
+        priority: str | None = None,
+    ) -> str:
+        """Publish an event, and return its id once the broker has confirmed it.
+
+        If the confirm is lost, the event is sent again with the same id. Cancelled, it may or may
+        not have been published.
+        """
+        session = self._link()[0]
+        tuning = session.tuning
+        message = wire.to_message(
+            name, payload, id=id, key=key, headers=headers, app_id=tuning.name
+        )
+        addressed = self._dialect.address(message, priority)
+        for _, each in addressed:
+            session.check_size(each.body)
+        left = tuning.timeout if timeout is None else seconds("timeout", timeout)
+        deadline = session.loop.time() + left if len(addressed) > 1 else None
+        outlasts = timeout is None and self._outlasts_hold
+        for route, each in addressed:
+            if deadline is not None:
+                left = deadline - session.loop.time()
+            sending = session.send(
+                route, each, left, mandatory=require_subscriber, outlasts_hold=outlasts
+            )
+            await (sending if hooks.tracer is None else hooks.traced(sending, each, "publish"))
+        return str(message.message_id)
+
+    def serve(
+        self,
+        service: Service,
+        *,
+        server: str | None = None,
+        grace: float = DEFAULT_GRACE,
+        inbox: "Inbox | Target | None" = None,
+    ) -> Worker:
+        """An async context manager: ready on entry, and drained within ``grace`` seconds on exit.
+
+        With ``server``, this worker also gets the requests addressed to that name. ``inbox`` is an
+        ``Inbox`` or a database URL that the service's workers share.
+        """
+        return Worker(self, self._enrol, service, server, grace, inbox)
+
+    def relay(self, outbox: "Outbox", *, lease: float = 5.0, max_pause: float = 30.0) -> "Relay":
+        """An async context manager that publishes the outbox's events while it is entered.
+
+        Another relay takes over ``lease`` seconds after this one dies. While the broker turns
+        events away, the pause between tries doubles up to ``max_pause``.
+        """
+        from moorline.outbox import Relay  # it needs an extra
+
+        if not self._dialect.routes_by_name:
+            raise ConfigError(
+                "a relay publishes moorline's own events: use a bus without oslo_config"
+            )
+        return Relay(self._enrol, outbox, lease, max_pause)
+
+    def watch(self, *patterns: str) -> Watch:
+        """An async context manager and iterator over matching events, by default all of them."""
+        return Watch(self._link()[0], self._dialect, tuple(map(check_pattern, patterns or ("#",))))
+
+    def dead_letters(self, service: str) -> DeadLetters:
+        return DeadLetters(self._link()[0], check_name("service", service))
+
+    def health(self) -> Health:
+        """The state of the connections and subscriptions now. It does no I/O."""
+        if self._opened is not None:
+            return self._opened[0].health()
+        problem = "the bus is closed" if self._closed else "the bus has not been opened"
+        return Health((problem,), {}, {}, None, 0, Counters())
+
+    async def close(self) -> None:
+        """Stop the workers and relays, flush briefly, fail what still waits, and disconnect."""
+        if self._opened is None or (self._closing is not None and self._closing.done()):
+            self._closed = True
+            return
+        first = self._closing is None
+        if self._closing is None:
+            self._closing = asyncio.create_task(self._close(*self._link()), name="moorline close")
+        await supervisor.join(self._closing)
+        if first and not self._closing.cancelled():
+            self._closing.result()
+
+    async def _close(self, session: Session, caller: Caller) -> None:
+        try:
+            stops = (worker.stop() for worker in self._workers)
+            outcomes = await asyncio.gather(*stops, return_exceptions=True)
+        finally:
+            self._closed = True
+            try:
+                await session.close()
+            finally:
+                caller.close()
+        for error in filter(None, outcomes):
+            raise error
+
+    def _timeout(self, given: float | None) -> float:
+        """The longest that a publish can take."""
+        if given is not None:
+            return seconds("timeout", given)
+        return self._settings.tuning.timeout + (2 * GRACE if self._outlasts_hold else 0)
+
+    def _twin(self) -> "Bus":
+        return Bus(self._settings, self._layout, self._dialect)
+
+    @property
+    def _loop(self) -> asyncio.AbstractEventLoop:
+        assert self._opened is not None
+        return self._opened[0].loop
+
+    def _link(self) -> tuple[Session, Caller]:
+        if self._closed:
+            raise BusClosed
+        if self._opened is None:
+            session = Session(self._settings)
+            self._opened, self._pid = (session, Caller(session, self._layout)), os.getpid()
+        elif self._opened[0].loop is not asyncio.get_running_loop() or self._pid != os.getpid():
+            raise ConfigError(
+                "this bus belongs to another event loop or process. Connect again here, or use "
+                "moorline.blocking, which is safe across threads and fork"
+            )
+        return self._opened
+
+    def _enrol(self, worker: "Worker | Relay") -> Session:
+        if self._closing is not None:  # nobody would drain it
+            raise BusClosed
+        session, _ = self._link()
+        self._workers = [*(each for each in self._workers if not each.stopped), worker]
+        return session

@@ -1,0 +1,271 @@
+"""A service being served: its start, and its stop."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any, Self
+
+from moorline._broker import supervisor
+from moorline._broker.connector import CLOSE_TIMEOUT
+from moorline._broker.consumer import Source, Subscription
+from moorline._broker.session import Session
+from moorline._core.numbers import seconds
+from moorline._core.topics import check_name
+from moorline._errors import ConfigError
+from moorline._events.processor import Consumer
+from moorline._handling.acknowledger import Settler
+from moorline._handling.presence import Presence
+from moorline._handling.quarantine import Quarantine
+from moorline._handling.runner import Runner
+from moorline._handling.service import Intake, Service
+from moorline._handling.worker_context import Crew
+from moorline._rpc.format import routing_key
+from moorline._rpc.server import Responder
+from moorline._transport.interface import Delivery
+
+if TYPE_CHECKING:
+    from moorline._app.bus import Bus
+    from moorline._database.engines import Target
+    from moorline.inbox import Inbox
+
+log = logging.getLogger("moorline")
+
+DEFAULT_GRACE = 25.0  # within the 30 s that Kubernetes gives a pod
+
+
+@dataclass(frozen=True, slots=True)
+class _LifespanFailed:
+    """A problem in the bus's health, until that service is served again."""
+
+    service: str
+
+    def __call__(self) -> str:
+        return f"{self.service}: its lifespan failed"
+
+
+class Worker:
+    """Made by ``bus.serve()``. Entering returns once every queue is bound and being consumed."""
+
+    def __init__(
+        self,
+        bus: "Bus",
+        enrol: Callable[["Worker"], Session],
+        service: Service,
+        server: str | None,
+        grace: float,
+        inbox: "Inbox | Target | None",
+    ) -> None:
+        if not isinstance(service, Service):
+            raise ConfigError(f"serve() takes a moorline.Service, not {service!r}")
+        if not service.methods and not service.handlers:
+            raise ConfigError(f"{service.name} has no methods and no event handlers to serve")
+        self.service = service
+        self._bus = bus
+        self._enrol = enrol
+        self._inbox = inbox
+        self._server = None if server is None else check_name("server", server)
+        self._grace = grace and seconds("grace", grace)
+        self._parts: list[Responder | Consumer] = []
+        self._subscriptions: list[Subscription] = []
+        self._life: asyncio.Task[BaseException | None] | None = None
+        self._serving = False
+        self._asked_to_stop = asyncio.Event()
+
+    @property
+    def stopped(self) -> bool:
+        return self._life is not None and self._life.done()
+
+    @property
+    def trouble(self) -> str | None:
+        """Why it should be given no work now."""
+        if self._serving and not self._asked_to_stop.is_set():
+            return None
+        return None if self.stopped else f"{self.service.name} is starting or stopping"
+
+    async def __aenter__(self) -> Self:
+        if self._life is not None:
+            raise ConfigError("this worker has been started already: call serve() again")
+        self._session = self._enrol(self)
+        self._settler = Settler(self._session, self.service.name)
+        self._runner = Runner(self.service.name, self._session.counters)
+        ready: asyncio.Future[None] = self._session.loop.create_future()
+        self._life = asyncio.create_task(self._live(ready), name=f"moorline {self.service.name}")
+        try:
+            either: list[asyncio.Future[Any]] = [ready, self._life]
+            await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            if not ready.done():
+                await self.stop()
+        if not ready.done():
+            raise ConfigError(f"{self.service.name} was stopped while it was starting")
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        await self.stop()
+
+    async def stop(self) -> None:
+        """Drain and stop. Cancelling this cuts the grace period short. A second call only waits."""
+        if self._life is None:
+            return
+        first = not self._asked_to_stop.is_set()
+        self._asked_to_stop.set()
+        if first and not self._serving:
+            self._life.cancel()
+        await supervisor.join(self._life)
+        if first and not self._life.cancelled() and (error := self._life.result()) is not None:
+            raise error
+
+    def _on_stopped(self, callback: Callable[[], object]) -> None:
+        """For a worker that has started: it can end without being asked to."""
+        assert self._life is not None
+        self._life.add_done_callback(lambda _: callback())
+
+    async def _live(self, ready: asyncio.Future[None]) -> BaseException | None:
+        """One task from start to end, as a lifespan's context variables and task groups need."""
+        checks, failed = self._session.checks, _LifespanFailed(self.service.name)
+        try:
+            async with AsyncExitStack() as stack:
+                if self.service.lifespan is not None:
+                    await stack.enter_async_context(self.service.lifespan(self._bus))
+                crew = await self._assemble(stack)
+                stack.push_async_callback(self._drain)
+                await self._subscribe(crew, stack)
+                for subscription in self._subscriptions:
+                    await self._session.wait_started(subscription, self._session.start_timeout)
+                log.info("serving %s", self.service.name)
+                checks[:] = [each for each in checks if each != failed]
+                self._serving = True
+                ready.set_result(None)
+                await self._asked_to_stop.wait()
+        except (Exception, SystemExit) as error:
+            if self._serving and not self._asked_to_stop.is_set():
+                log.exception("%s has stopped, because its lifespan failed", self.service.name)
+                checks.append(failed)
+            return error
+        return None
+
+    async def _assemble(self, stack: AsyncExitStack) -> Crew:
+        runner, clerk = self._runner, None
+        stack.callback(runner.close)
+        handlers = self.service.signatures
+        for handler in handlers:
+            handler.check()
+            if handler.transaction_parameter is not None and self._inbox is None:
+                raise ConfigError(
+                    f"{handler.name} takes the inbox's transaction: serve it with an inbox"
+                )
+        if self._inbox is not None:
+            from moorline.inbox._processor import Clerk  # it needs an extra
+
+            clerk = Clerk(self._inbox, self._session, runner, handlers)
+            await stack.enter_async_context(clerk)
+        presence = Presence(self._session, self.service.name)
+        stack.push_async_callback(presence.leave)
+        return Crew(
+            self._bus, self._session, runner, self._settler, self._bus._isolation, presence, clerk
+        )
+
+    async def _subscribe(self, crew: Crew, stack: AsyncExitStack) -> None:
+        service, settler, layout = self.service, self._settler, self._bus._layout
+        quarantines: dict[str | None, Quarantine] = {None: Quarantine(service.name, settler)}
+        if self._server is not None:
+            name = routing_key(service.name, self._server)
+            quarantines[self._server] = Quarantine(name, settler)
+
+        # Building these checks the handlers, which must pass before anything is declared.
+        consumers = [
+            Consumer(service.name, handler, crew, self._bus._dialect, quarantines[None])
+            for handler in service.handlers.values()
+        ]
+        self._parts += consumers
+        if responder := Responder(service, crew, layout) if service.methods else None:
+            self._parts.append(responder)
+            stack.push_async_callback(responder.stop)
+        await crew.presence.join()
+        if responder:
+            reruns = any(each.idempotent for group in service.methods.values() for each in group)
+            inlets = [
+                responder.open_inlet(
+                    responder.guarded(layout.requests(service.name, server)), q if reruns else None
+                )
+                for server, q in quarantines.items()
+            ]
+            for inlet in (*inlets, responder.open_inlet(layout.broadcasts(service.name), None)):
+                deliver = partial(responder.deliver, inlet)
+                # Among stock servers a request is acknowledged as it starts, so some always wait.
+                reads_ahead = layout.stock_peers or inlet.source.private
+                intake = service.intake if reads_ahead else service.intake.without_waiting()
+                self._feed(responder, inlet.source, deliver, intake)
+        for each in consumers:
+            self._feed(each, each.source, each.deliver, each.intake)
+        crew.isolation.schedulers.update(part.scheduler for part in self._parts)
+        timeouts = [
+            service.intake.consumer_timeout,
+            *(c.intake.consumer_timeout for c in consumers),
+        ]
+        one_at_a_time = Intake(1, 1, max(filter(None, timeouts), default=None))
+        for quarantine in quarantines.values():
+            if quarantine.takers:
+                self._consume(quarantine.source, quarantine.deliver, one_at_a_time)
+
+    def _feed(
+        self,
+        part: Responder | Consumer,
+        source: Source,
+        deliver: Callable[[Delivery], None],
+        intake: Intake,
+    ) -> None:
+        subscription = self._consume(source, deliver, intake)
+        subscription.lull = partial(part.lull, subscription)
+
+    def _consume(
+        self, source: Source, deliver: Callable[[Delivery], None], intake: Intake
+    ) -> Subscription:
+        subscription = self._session.subscribe(
+            source, deliver, intake.prefetch, intake.consumer_timeout
+        )
+        subscription.on_lost = self._drop_lost
+        self._subscriptions.append(subscription)
+        return subscription
+
+    def _drop_lost(self) -> None:
+        for part in self._parts:
+            part.drop_lost()
+
+    async def _drain(self) -> None:
+        deadline = self._session.loop.time() + self._grace
+        try:
+            for part in self._parts:
+                part.scheduler.pause()
+            with self._settler.withholding():
+                await asyncio.gather(*(each.cancel() for each in self._subscriptions))
+            for part in self._parts:
+                part.hand_back_all()
+            await self._wait_handlers(deadline - self._session.loop.time())
+            await self._wait_settled(max(deadline, self._session.loop.time() + CLOSE_TIMEOUT))
+        finally:
+            if unfinished := self._handlers():
+                log.warning(
+                    "%s stops with %d handlers unfinished; their messages go back to the broker",
+                    *(self.service.name, len(unfinished)),
+                )
+                self._runner.aborting = True
+                for task in unfinished:
+                    task.cancel()
+                await self._wait_handlers(CLOSE_TIMEOUT)
+            await asyncio.gather(*(each.close() for each in self._subscriptions))
+
+    def _handlers(self) -> list[asyncio.Task[Any]]:
+        return [task for part in self._parts for task in part.scheduler.running.values()]
+
+    async def _wait_handlers(self, timeout: float) -> None:
+        if running := self._handlers():
+            await asyncio.wait(running, timeout=max(0, timeout))
+
+    async def _wait_settled(self, deadline: float) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout_at(deadline):
+                await self._settler.wait_idle()

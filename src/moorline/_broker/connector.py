@@ -1,0 +1,229 @@
+"""Keeps one connection open: the only reconnect loop.
+
+A round tries each node once. A refusal, such as a wrong password, fails those who wait only if no
+connection has ever worked: later it is more likely a broker that is being rebuilt.
+"""
+
+import asyncio
+import logging
+import math
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing, asynccontextmanager, suppress
+
+from moorline._broker.backoff import Backoff
+from moorline._broker.nodes import Nodes
+from moorline._broker.supervisor import Supervisor
+from moorline._broker.timeouts import loop_timeout
+from moorline._broker.vigil import Vigil
+from moorline._core.health import Counters
+from moorline._core.settings import Settings, Unreadable
+from moorline._core.url import Host
+from moorline._errors import ConfigError, NotSentTimeout
+from moorline._threads.detached import Detached
+from moorline._transport import dialler
+from moorline._transport.interface import Connection, Fault, Refused, Silence
+
+log = logging.getLogger("moorline")
+
+#: How long one declare, consume or channel opening may take before it is tried afresh.
+OPERATION_TIMEOUT = 10.0
+
+#: How long each step of saying goodbye may take.
+CLOSE_TIMEOUT = 1.0
+
+_REFUSED_PAUSE = 5.0  # between tries that nobody waits for, by which health recovers
+_REPLACING = 2.0  # how long a file may be unreadable before that counts as a mistake
+
+
+class Connector:
+    """``hosts`` is shared with the bus's other connector, so each learns from the other."""
+
+    def __init__(
+        self,
+        role: str,
+        settings: Settings,
+        hosts: list[Host],
+        supervisor: Supervisor,
+        counters: Counters,
+    ) -> None:
+        self.role = role
+        self.connection: Connection | None = None
+        self.address: str | None = None
+        self.reconnected_at = -math.inf
+        self.silences = 0  # connections lost in a way that the broker may not have noticed
+        self.vigil = Vigil(settings.tuning.heartbeat)
+        self.on_silent: Callable[[str, Silence], None] = lambda *_: None
+        self.on_unblocked: Callable[[], None] = lambda: None
+        self._settings = settings
+        self._hosts = hosts
+        self._nodes = Nodes(settings, hosts)
+        self._detached = Detached()
+        self._supervisor = supervisor
+        self._counters = counters
+        self._now = asyncio.get_running_loop().time
+        self._task: asyncio.Task[None] | None = None
+        self._changed = asyncio.Event()
+        self._asked = asyncio.Event()
+        self._failures: dict[Host, str] = {}
+        self._held_up = 0.0  # seconds for which the loop stood still while dialling
+        self._first_unreadable = math.inf
+        self._has_worked = False
+        self._refused = False
+        self._outage_logged = False
+
+    @property
+    def wanted(self) -> bool:
+        return self._task is not None
+
+    @property
+    def trouble(self) -> str | None:
+        """Why nothing can be sent on it now."""
+        if self.connection is None:
+            failures = (f"{self._nodes.address(n)}: {why}" for n, why in self._failures.items())
+            causes = "; ".join(dict.fromkeys(failures))
+            return f"not connected to a broker ({causes or 'still dialling'})"
+        if self.connection.blocked is not None:
+            return f"the broker at {self.address} blocks publishers: {self.connection.blocked}"
+        return None
+
+    def start(self) -> None:
+        if self._task is None:
+            self._task = self._supervisor.start(f"{self.role} connection", self._keep_open)
+        elif self._refused:
+            self._refused = False
+            self._asked.set()
+
+    async def wait_connected(self, patience: float = math.inf) -> Connection:
+        """Wait for a connection that the broker reads. Gives up only at the end of a round."""
+        self.start()
+        deadline = self._now() - self._held_up + patience
+        while (open_ := self.connection) is None or open_.closed.done() or open_.blocked:
+            await self._changed.wait()
+            if self._refused:
+                raise ConfigError(self.trouble)
+            if self.connection is None and self._now() - self._held_up >= deadline:
+                raise NotSentTimeout(f"{self.trouble}. Check the URL, and that the broker is up")
+        return open_
+
+    @asynccontextmanager
+    async def attempt(self, connection: Connection, tries: int) -> AsyncIterator[None]:
+        """Bounds a step of recovery, of which so many before it have stayed silent."""
+        patience = self.vigil.patience(self._now(), tries)
+        try:
+            async with asyncio.timeout(patience):
+                yield
+        except TimeoutError:
+            if connection.blocked is None:
+                self.vigil.alarm(self._now())
+                self.unheard(connection, patience)
+            raise
+
+    def unheard(self, connection: Connection, waited: float, size: int = 0) -> None:
+        if connection is self.connection and self.vigil.unheard(self._now(), waited, size):
+            connection.abort(Silence("it sends heartbeats, but its queues do not answer"))
+
+    def leave(self, address: str, silence: Silence) -> None:
+        """The bus's other connection has found a node silent."""
+        self.vigil.alarm(self._now())
+        if self.connection is not None and self.address == address:
+            self.connection.abort(silence)
+
+    async def _keep_open(self) -> None:
+        backoff = Backoff()
+        while True:
+            found = await self._dial_round()
+            started = self._now()
+            if found is not None:
+                await self._hold(*found)
+            else:
+                self._announce()
+                if self._refused and await self._wait_asked():
+                    continue
+                self._log_outage("no %s connection: %s; still trying", self.role, self.trouble)
+            await backoff.wait(self._now() - started)
+
+    async def _wait_asked(self) -> bool:
+        self._asked.clear()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_REFUSED_PAUSE):
+                await self._asked.wait()
+        return self._asked.is_set()
+
+    async def _dial_round(self) -> tuple[Host, Connection] | None:
+        timeout, refused = self._settings.tuning.connect_timeout, False
+        if self.vigil.is_wary(self._now()) and not self._failures.keys() >= set(self._hosts):
+            timeout = min(timeout, self.vigil.brief)  # the next may be the one that has hung
+        async with aclosing(self._nodes.round(self._blame)) as nodes:
+            async for node in nodes:
+                try:
+                    return node, await self._dial(node, timeout)
+                except Unreadable as error:
+                    self._first_unreadable = min(self._first_unreadable, self._now())
+                    refused = refused or self._now() > self._first_unreadable + _REPLACING
+                    self._blame(node, str(error))
+                except (Fault, ConfigError) as error:
+                    refused = refused or isinstance(error, Refused | ConfigError)
+                    self._blame(node, str(error))
+                except Exception as error:  # the round must still end, for those who wait
+                    log.exception("dialling %s crashed", self._nodes.address(node))
+                    self._blame(node, f"dialling crashed with {type(error).__name__}")
+        rotating = self._settings.password_file and self._settings.password_file.changed
+        self._refused = refused and not self._has_worked and not rotating
+        return None
+
+    async def _dial(self, node: Host, timeout: float) -> Connection:
+        endpoint = None
+        try:
+            async with loop_timeout(timeout, self._note_held_up):
+                endpoint = await self._settings.endpoint(node, self.role, self._detached.call)
+                return await dialler(self._settings.url.scheme)(endpoint)
+        except TimeoutError:
+            what = "answer" if endpoint else "credentials from the callback or the files"
+            raise Fault(f"no {what} within {timeout:g} s") from None
+
+    async def _hold(self, host: Host, connection: Connection) -> None:
+        self.connection, self.address = connection, self._nodes.address(host)
+        connection.on_unblocked(self._unblocked)
+        if self._has_worked:
+            self.reconnected_at = self._now()
+            self._counters.reconnects += 1
+        verb = "restored" if self._outage_logged else "opened"
+        level = logging.WARNING if self._outage_logged else logging.INFO
+        log.log(level, "%s connection %s, to %s", self.role, verb, self.address)
+        self._has_worked, self._refused, self._outage_logged = True, False, False
+        self._failures.clear()
+        self.vigil.heard(self._now())
+        self._announce()
+        try:
+            fault = await asyncio.shield(connection.closed)
+            self._blame(host, str(fault))
+            if isinstance(fault, Silence):
+                self.silences += 1
+                self.on_silent(self.address, fault)
+            self._log_outage("%s connection lost, to %s: %s", self.role, self.address, fault)
+        finally:
+            self.connection = self.address = None
+            with suppress(TimeoutError):
+                async with loop_timeout(CLOSE_TIMEOUT):
+                    await connection.close()
+
+    def _blame(self, host: Host, why: str) -> None:
+        self._failures = {node: old for node, old in self._failures.items() if node in self._hosts}
+        self._failures[host] = why
+        self._nodes.demote(host)
+
+    def _note_held_up(self, seconds: float) -> None:
+        self._held_up += seconds
+
+    def _log_outage(self, text: str, *arguments: object) -> None:
+        if not self._outage_logged:
+            self._outage_logged = True
+            log.warning(text, *arguments)
+
+    def _unblocked(self) -> None:
+        self._announce()
+        self.on_unblocked()
+
+    def _announce(self) -> None:
+        self._changed.set()
+        self._changed.clear()

@@ -1,0 +1,388 @@
+"""Confirmed, pipelined publishing along one route, through any number of reconnects.
+
+A message is *waiting* (to be written), *flying* (written, not confirmed) or *resting* (turned
+away, soon to wait again). When the sender ends, those flying go back to the front of the line,
+marked as re-sent so that a worker can tell. The route's topology is declared once for each
+connection, and again only when the broker shows it to be missing.
+
+On RabbitMQ 3.10, a channel that first meets a queue while its leader is dead has its messages
+rejected until that node returns. So a rejection also moves the lane to a fresh sender. So does
+silence, unless the broker is holding the sender back on purpose.
+"""
+
+import asyncio
+import math
+import random
+from collections import OrderedDict
+from contextlib import suppress
+from functools import partial
+
+from moorline._broker import outgoing as decide
+from moorline._broker.backoff import Backoff, delay
+from moorline._broker.connector import Connector
+from moorline._broker.deadlines import Deadlines
+from moorline._broker.event_hold import GRACE, Hold
+from moorline._broker.lookout import Lookout
+from moorline._broker.outgoing import Outgoing, Route
+from moorline._broker.watcher_copies import Copies
+from moorline._core import header
+from moorline._core.health import Counters
+from moorline._errors import ConfigError, MoorlineError, NotSent
+from moorline._transport.interface import (
+    Connection,
+    Fault,
+    NotFound,
+    Outcome,
+    Oversized,
+    Refused,
+    Sender,
+    Verdict,
+)
+
+WINDOW_BYTES = 32 * 1024 * 1024
+MAX_PENDING = 100_000
+MAX_PENDING_BYTES = 256 * 1024 * 1024
+
+_LANDING = 1.0  # how long writing pauses for those flying, before a change of sender is put off
+_CALM = 10.0  # after so long without a rejection, the next changes the sender at once
+
+_ACCEPTED = Outcome.ACCEPTED  # a member of an enum is slow to look up
+
+
+class Lane:
+    def __init__(
+        self,
+        route: Route,
+        connector: Connector,
+        counters: Counters,
+        hold: Hold | None = None,
+        copies: Copies | None = None,
+    ) -> None:
+        self.route = route
+        self._hold = hold
+        self._copies = copies
+        self.lookout = Lookout(connector)
+        self._connector = connector
+        self._counters = counters
+        self._loop = asyncio.get_running_loop()
+        self._pending: Deadlines[Outgoing] = Deadlines(self._expire)
+        self._pending_bytes = 0
+        self._waiting: OrderedDict[Outgoing, None] = OrderedDict()
+        self._flying: dict[Outgoing, None] = {}
+        self._flying_bytes = 0
+        self._resting: dict[Outgoing, asyncio.TimerHandle] = {}
+        self._suspects = 0  # so many go one at a time, to find which the broker refuses
+        self._sender: Sender | None = None
+        self._stale = False  # the sender is to be changed, once nothing is flying
+        self._changes = 0
+        self._next_change = 0.0
+        self._declared_on: Connection | None = None
+        self._trouble: str | None = None
+        self._next_look: asyncio.TimerHandle | None = None
+        self._wake: asyncio.Future[None] = self._loop.create_future()
+        self._emptied = asyncio.Event()
+
+    def __len__(self) -> int:
+        return len(self._pending)
+
+    @property
+    def held_back(self) -> str | None:
+        """Why the flow is stopped on purpose."""
+        return (self._hold and self._hold.reason) or self.lookout.held_back
+
+    def submit(self, outgoing: Outgoing) -> None:
+        """``outgoing.done`` is called once, by its deadline, unless it is withdrawn."""
+        size, pending = len(outgoing.message.body), len(self._pending)
+        over = pending >= MAX_PENDING or self._pending_bytes + size > MAX_PENDING_BYTES
+        if over and pending and self.route.limited:
+            error = NotSent(f"{pending} messages are waiting already: {self._why()}")
+            outgoing.done(decide.cast_doubt(error) if outgoing.maybe_sent else error)
+            return
+        if self._copies is not None and outgoing.mandatory:
+            outgoing.message.headers = (outgoing.message.headers or {}) | header.IS_MANDATORY
+        self._pending.set(outgoing, outgoing.deadline)
+        self._pending_bytes += size
+        self._waiting[outgoing] = None
+        if self._next_look is None:
+            self._next_look = self._loop.call_later(self._connector.vigil.interval, self._look)
+        self.pump()
+
+    def withdraw(self, outgoing: Outgoing) -> bool:
+        """Write it no more. If flying, it keeps its place in the window until it is confirmed."""
+        if not self._pending.remove(outgoing):
+            return False
+        self._pending_bytes -= len(outgoing.message.body)
+        self._waiting.pop(outgoing, None)
+        if self._resting and (timer := self._resting.pop(outgoing, None)):
+            timer.cancel()
+        if not self._pending:
+            self._emptied.set()
+        return True
+
+    def is_unwritten(self, outgoing: Outgoing) -> bool:
+        return outgoing in self._waiting and not outgoing.maybe_sent
+
+    def overdue(self, outgoing: Outgoing) -> MoorlineError:
+        """The error for a message whose time is up now."""
+        written = outgoing.maybe_sent or outgoing in self._flying
+        return decide.timed_out(outgoing.message, written, self._why())
+
+    def pump(self) -> None:
+        sender, connection = self._sender, self._connector.connection
+        if sender is None or connection is None:
+            self._rouse()
+            return
+        while self._waiting and connection.blocked is None and not self._stale:
+            if self._flying and (
+                self._suspects
+                or len(self._flying) >= self.lookout.window
+                or self._flying_bytes >= WINDOW_BYTES
+            ):
+                return
+            outgoing, _ = self._waiting.popitem(last=False)
+            if not self._write(sender, outgoing):
+                self._waiting[outgoing] = None
+                self._waiting.move_to_end(outgoing, last=False)
+                return
+
+    async def wait_empty(self) -> None:
+        while self._pending:
+            self._emptied.clear()
+            await self._emptied.wait()
+
+    def close(self) -> None:
+        """Fail whatever is left."""
+        self._sender = None
+        if self._next_look is not None:
+            self._next_look.cancel()
+        for outgoing in self._pending:
+            outgoing.maybe_sent = outgoing.maybe_sent or outgoing in self._flying
+            self._finish(outgoing, NotSent("the bus was closed"))
+        self._pending.close()
+
+    async def run(self) -> None:
+        backoff = Backoff()
+        while True:
+            if not self._waiting:
+                await self._next_wake()
+            lasted = 0.0
+            try:
+                connection = await self._connector.wait_connected()
+                if self._hold is not None:  # one begins only with a new connection
+                    await self._hold.wait_released(connection)
+                await self._declare(connection)
+                sender = await self._open(connection)
+                started = self._loop.time()
+                fault = await self._use(connection, sender)
+                lasted = self._loop.time() - started
+                if fault is None or isinstance(fault, Refused):
+                    continue  # a refusal is one message's fault, and the others need not wait
+            except (ConfigError, Refused) as error:
+                for outgoing in list(self._waiting):
+                    self._finish(outgoing, ConfigError(str(error)))
+                continue
+            except (Fault, TimeoutError) as error:
+                self._trouble = str(error) or "the broker does not answer"
+                self.lookout.tries += isinstance(error, TimeoutError)
+            await backoff.wait(lasted)
+
+    async def _declare(self, connection: Connection) -> None:
+        topology, declared_on = self.route.topology, self._declared_on
+        # Declaring a queue can hang on a damaged cluster, and a return will show if it is needed.
+        resumes = declared_on and topology and topology.queues and connection.manages
+        if topology is not None and declared_on is not connection and not resumes:
+            async with self._connector.attempt(connection, self.lookout.tries):
+                await connection.declare(topology)
+            if self._hold is not None:
+                self._hold.exchange = self.route.exchange
+        self._declared_on = connection
+
+    async def _open(self, connection: Connection) -> Sender:
+        try:
+            async with self._connector.attempt(connection, self.lookout.tries):
+                return await connection.sender()
+        except TimeoutError:
+            if self.lookout.tries and connection.blocked is None:
+                connection.abort(Fault("a channel that has hung holds it up"))
+            raise
+
+    async def _use(self, connection: Connection, sender: Sender) -> Fault | None:
+        """Write until the sender fails, or has gone stale."""
+        self._sender, self._trouble = sender, None
+        self.lookout.begin(self._loop.time())
+        sender.on_room = self.pump
+        sender.closed.add_done_callback(lambda _: self._rouse())
+        try:
+            while not sender.closed.done():
+                if self._stale and await self._land():
+                    return None
+                await self._declare(connection)
+                self.pump()
+                await self._next_wake()
+            return sender.closed.result()
+        finally:
+            self._sender, self._stale = None, False
+            sender.abandon()
+            self._take_back(sender.closed.result() if sender.closed.done() else Fault())
+
+    async def _land(self) -> bool:
+        """Whether to change the sender now: nothing is flying, or it is likely never to land."""
+        if self._flying:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_LANDING):
+                    while self._flying and self._sender and not self._sender.closed.done():
+                        await self._next_wake()
+            self._rouse()
+        self._stale = False
+        return not self._flying or self._connector.vigil.is_wary(self._loop.time())
+
+    def _look(self) -> None:
+        interval = self._connector.vigil.interval
+        self._next_look = self._loop.call_later(interval, self._look) if self._pending else None
+        awaited = self._sender if self._pending and (self._flying or self._waiting) else None
+        self.lookout.look(self._loop.time(), awaited, len(self._flying), self._flying_bytes)
+        if awaited is not None:
+            self.pump()
+
+    def _go_stale(self, now: float) -> None:
+        if now >= self._next_change:
+            self._changes = 0 if now > self._next_change + _CALM else self._changes + 1
+            self._next_change = now + delay(self._changes, 0)
+            self._stale = True
+
+    def _write(self, sender: Sender, outgoing: Outgoing) -> bool:
+        """False if the sender has ended, or has no room."""
+        message = outgoing.message
+        if outgoing.perishable and outgoing.deadline < math.inf:
+            message.expiration = max(1, round((outgoing.deadline - self._loop.time()) * 1000))
+        if outgoing.maybe_sent:
+            message.headers = {**(message.headers or {}), header.RESENT: True}
+        try:
+            if not sender.send(message, outgoing.mandatory, partial(self._settle, outgoing)):
+                return False
+        except Refused as fault:
+            self._finish(outgoing, decide.refused(fault, message))
+        except Fault:
+            return False
+        else:
+            if outgoing.maybe_sent:
+                self._counters.resent += 1
+            self._flying[outgoing] = None
+            self._flying_bytes += len(message.body)
+        return True
+
+    def _settle(self, outgoing: Outgoing, outcome: Verdict) -> None:
+        del self._flying[outgoing]
+        self._flying_bytes -= len(outgoing.message.body)
+        self.lookout.answered()
+        if self._suspects:
+            self._suspects -= 1
+        if outcome is _ACCEPTED:
+            self._counters.confirmed += 1
+            if self._copies is not None and outgoing.mandatory:
+                self._copies.add(outgoing.message)
+            self._finish(outgoing, None)
+        elif isinstance(outcome, Refused):
+            self._finish(outgoing, decide.refused(outcome, outgoing.message))
+        else:
+            self._turned_away(outgoing, outcome)
+        if self._stale:
+            self._rouse()
+        if self._waiting:
+            self.pump()
+
+    def _turned_away(self, outgoing: Outgoing, outcome: Outcome) -> None:
+        now, error = self._loop.time(), decide.turned_away(outcome, outgoing.message)
+        rejected, connection = outcome is Outcome.REJECTED, self._connector.connection
+        if outcome is Outcome.UNKNOWN or (rejected and self.route.partial_rejections):
+            outgoing.maybe_sent = True
+        if rejected and connection is not None and connection.manages:
+            self._go_stale(now)
+        if outgoing not in self._pending:
+            return
+        if not outgoing.refusals:
+            outgoing.first_refused = now
+        pause = delay(outgoing.refusals, random.random())
+        outgoing.refusals += 1
+        hopeless = now + pause >= outgoing.deadline or (outgoing.maybe_sent and not outgoing.resend)
+        if hopeless or not decide.worth_retrying(
+            outcome,
+            self.route,
+            waited=now + pause - outgoing.first_refused,
+            settling=now - self._connector.reconnected_at < decide.SETTLING
+            or (rejected and self._connector.vigil.is_wary(now)),
+            maybe_sent=outgoing.maybe_sent,
+        ):
+            self._finish(outgoing, error)
+            return
+        if outcome is Outcome.UNROUTABLE and self.route.topology and self.route.topology.queues:
+            self._declared_on = None
+            self._rouse()
+        self._resting[outgoing] = self._loop.call_later(pause, self._rested, outgoing)
+
+    def _rested(self, outgoing: Outgoing) -> None:
+        del self._resting[outgoing]
+        self._waiting[outgoing] = None
+        self.pump()
+
+    def _take_back(self, fault: Fault) -> None:
+        flying = list(self._flying)
+        self._flying, self._flying_bytes = {}, 0
+        if isinstance(fault, NotFound):
+            self._declared_on = None
+        culprit = self._culprit(flying, fault)
+        for outgoing in flying:
+            if outgoing is culprit:
+                if isinstance(fault, Refused):
+                    self._finish(outgoing, decide.refused(fault, outgoing.message))
+                break  # the broker ignored what came after it
+            outgoing.maybe_sent = True
+            if outgoing.resend:
+                continue
+            if isinstance(fault, Refused) and not isinstance(fault, Oversized):
+                self._finish(outgoing, decide.refused(fault, outgoing.message))
+            else:  # another message's size is no fault of this one's
+                self._finish(outgoing, decide.unconfirmed(outgoing.message))
+        self._suspects = len(flying) if isinstance(fault, Refused) and not culprit else 0
+        for outgoing in reversed(flying):
+            if outgoing in self._pending:
+                self._waiting[outgoing] = None
+                self._waiting.move_to_end(outgoing, last=False)
+
+    def _culprit(self, flying: list[Outgoing], fault: Fault) -> Outgoing | None:
+        """The message that the broker closed the channel over, where that is certain."""
+        if isinstance(fault, Oversized) and fault.limit is not None:
+            return next((each for each in flying if len(each.message.body) > fault.limit), None)
+        if isinstance(fault, NotFound) and fault.halts and flying:
+            # An exchange that deleted itself had no queue left to have taken the earlier ones.
+            exchanges = self.route.topology.exchanges if self.route.topology else ()
+            return flying[0 if any(each.auto_delete for each in exchanges) else -1]
+        return flying[0] if isinstance(fault, Refused) and len(flying) == 1 else None
+
+    def _expire(self, outgoing: Outgoing) -> None:
+        end = self._hold.until if self._hold and outgoing.outlasts_hold else math.inf
+        if end - GRACE < outgoing.deadline < end + GRACE:
+            outgoing.deadline = end + GRACE
+            self._pending.set(outgoing, outgoing.deadline)
+        else:
+            self._finish(outgoing, self.overdue(outgoing))
+
+    def _finish(self, outgoing: Outgoing, error: MoorlineError | None) -> None:
+        if self.withdraw(outgoing):
+            outgoing.done(decide.cast_doubt(error) if error and outgoing.maybe_sent else error)
+
+    def _why(self) -> str:
+        held_back = self.held_back and f"the broker has stopped the flow: {self.held_back}"
+        return (
+            self._connector.trouble or held_back or self._trouble or "the broker is slow to answer"
+        )
+
+    def _rouse(self) -> None:
+        if not self._wake.done():
+            self._wake.set_result(None)
+
+    async def _next_wake(self) -> None:
+        try:
+            await self._wake
+        finally:
+            self._wake = self._loop.create_future()

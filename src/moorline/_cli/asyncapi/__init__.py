@@ -1,0 +1,1 @@
+"""``moorline asyncapi``: a service as an AsyncAPI document."""

@@ -1,7 +1,0 @@
-"""A service's dead letters: read, replay and purge them."""
-
-from moorline._dead_letters.letter import DeadLetter
-from moorline._dead_letters.operations import DeadLetters
-from moorline._dead_letters.reader import SPARE_DELIVERIES, count_letters
-
-__all__ = ["SPARE_DELIVERIES", "DeadLetter", "DeadLetters", "count_letters"]

@@ -1,0 +1,308 @@
+"""One subscription of a worker: run the handler, then acknowledge, retry or dead-letter."""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
+from contextlib import asynccontextmanager, suppress
+from functools import lru_cache, partial
+from typing import Any, Literal
+
+from moorline import _json
+from moorline._broker.consumer import Subscription
+from moorline._broker.outgoing import Route
+from moorline._core import header
+from moorline._core.topics import matches
+from moorline._errors import ConfigError
+from moorline._events import topology
+from moorline._events.format import Contents, Dialect
+from moorline._handling import failures
+from moorline._handling.acknowledger import OF_ONE_ATTEMPT, route_to
+from moorline._handling.context import Context
+from moorline._handling.dedup import Ledger
+from moorline._handling.handoff import Handoff
+from moorline._handling.isolation import REFUSAL
+from moorline._handling.once import NotRun, Once, Work
+from moorline._handling.quarantine import (
+    SUSPECT,
+    SUSPECT_IN_ORDER,
+    Quarantine,
+    returns_in_quarantine,
+)
+from moorline._handling.scheduler import Job, Scheduler
+from moorline._handling.service import EventHandler
+from moorline._handling.worker_context import Crew
+from moorline._transport.interface import Delivery, Message, Receiver
+
+log = logging.getLogger("moorline")
+
+_COPIES_REMEMBERED = 1024
+#: The acknowledgement of an event that took so long may go to a broker that has given up on us.
+_SLOW = 1.0
+_IN_TRANSIT, _POLL = 0.5, 0.005
+
+
+class EventJob(Job):
+    __slots__ = ("arguments", "event")
+
+    arguments: dict[str, Any]
+
+    def __init__(self, delivery: Delivery, event: Contents) -> None:
+        super().__init__(delivery)
+        self.event = event
+
+
+class Consumer:
+    def __init__(
+        self,
+        service: str,
+        handler: EventHandler,
+        crew: Crew,
+        dialect: Dialect,
+        quarantine: Quarantine,
+    ) -> None:
+        takes = handler.signature.converters
+        self._parameter = next(iter(takes), None)
+        if handler.signature.required - {self._parameter}:
+            raise ConfigError(
+                f"{handler.signature.name} takes {', '.join(takes)}, but an event handler gets "
+                "only the payload and, if it annotates one, a moorline.Context"
+            )
+        self._convert = next(iter(takes.values()), _json.unchecked)
+        self.source = topology.subscription(service, handler, dialect.bind)
+        self.scheduler = Scheduler(
+            self.source.queue, handler.intake.concurrency, self._start, lambda _: handler.name
+        )
+        self._service = service
+        self._handler = handler
+        self._wants = lru_cache(1024)(lambda name: any(matches(p, name) for p in handler.patterns))
+        self._in_order = bool(handler.ordered) or handler.intake.concurrency == 1
+        # Other keys need room to pass a busy one, and no idle worker could take what waits here.
+        reads_ahead = self._in_order or handler.single_active
+        self.intake = handler.intake if reads_ahead else handler.intake.without_waiting()
+        self._suspect = SUSPECT_IN_ORDER if self._in_order else SUSPECT
+        self._crew = crew
+        self._dialect = dialect
+        self._session = crew.session
+        self._settler = crew.settler
+        self._copies_handled = Ledger(_COPIES_REMEMBERED)
+        self._finished_late: deque[tuple[Receiver, object]] = deque(maxlen=2 * self.intake.prefetch)
+        self._quarantine = quarantine
+        self._handoff = Handoff(crew.session, crew.settler, crew.presence, self.source.queue)
+        self._retry_routes: dict[int, Route] = {}
+        crew.settler.backstopped.add(self.source.queue)
+        quarantine.takers[self.source.queue] = lambda each: self.deliver(each, quarantined=True)
+
+    def deliver(self, delivery: Delivery, quarantined: bool = False) -> None:
+        if delivery.redeliveries and (self._adopt(delivery) or self._was_finished(delivery)):
+            self._session.counters.duplicates += 1
+            return
+        marked = quarantined or delivery.message.headers
+        returns = returns_in_quarantine(delivery, quarantined) if marked else None
+        if returns is None and delivery.redeliveries >= self._suspect:
+            self._quarantine.admit(Job(delivery), self.source.queue)
+            return
+        try:
+            event = self._dialect.read(delivery, self._session.tuning.max_message_size)
+        except _json.Malformed as error:
+            self._malformed(Job(delivery), error)
+            return
+        if not self._wants(event.name):
+            self._pass_over(Job(delivery), event.name)
+            return
+        job = EventJob(delivery, event)
+        job.suspect = bool(returns)
+        if job.suspect or self._bind(job):
+            self.scheduler.submit(job)
+
+    def drop_lost(self) -> None:
+        """Forget waiting events that the broker has taken back."""
+        self.scheduler.take_waiting(lambda job: not job.delivery.live)
+
+    @asynccontextmanager
+    async def lull(self, subscription: Subscription) -> AsyncIterator[None]:
+        """An event that crosses a cancel would go back to the queue ahead of those in hand."""
+        receiver = subscription.receiver
+        with self._settler.withholding():
+            if self._in_order and receiver is not None:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_IN_TRANSIT):
+                        while receiver.unsettled and receiver.room:
+                            await asyncio.sleep(_POLL)
+            yield
+
+    def hand_back_all(self) -> None:
+        for job in sorted(self.scheduler.take_waiting(), key=lambda job: job.delivery.tag):
+            job.delivery.receiver.requeue(job.delivery.tag)
+
+    def _bind(self, job: EventJob) -> bool:
+        try:
+            job.event.payload = self._convert(job.event.payload, job.event.reread)
+            job.arguments = {} if self._parameter is None else {self._parameter: job.event.payload}
+            if self._handler.signature.defaults:
+                self._handler.signature.add_defaults(job.arguments)
+            key = self._key(job.delivery, job.event.payload) if self._handler.ordered else None
+        except _json.Malformed as error:  # it may fit in another version of the service
+            self._decline(job, partial(self._malformed, job, error))
+            return False
+        job.key = None if job.suspect else key  # a suspect holds up every key
+        return True
+
+    def _decline(self, job: Job, refuse: Callable[[], None]) -> None:
+        if self._handler.single_active:  # no other worker would get it
+            refuse()
+        else:
+            self._handoff.decline(job, refuse)
+
+    def _malformed(self, job: Job, error: _json.Malformed) -> None:
+        self._settler.dead_letter(job, self.source.queue, f"malformed: {error}")
+
+    def _pass_over(self, job: Job, name: str) -> None:
+        if not self._dialect.routes_by_name:
+            self._settler.ack(job.delivery)
+            return
+        # Another version of the service bound it. Its workers may be running, or come soon.
+        reason = (
+            f"{name!r} matches no pattern of {self._handler.signature.name}. If no worker wants it "
+            "any more, remove the old binding from the queue"
+        )
+        self._decline(job, partial(self._failed, job, reason))
+
+    def _adopt(self, copy: Delivery) -> bool:
+        """A handler that outlived its channel settles the redelivered copy, which need not run."""
+        lost = [job for job in self.scheduler.running if not job.delivery.live]
+        for job in lost:
+            if _identity(job.delivery.message) == _identity(copy.message):
+                job.delivery = copy
+                return True
+        return False
+
+    def _was_finished(self, copy: Delivery) -> bool:
+        """A handler that holds the GIL stops heartbeats, and ends before the loss is noticed."""
+        identity = _identity(copy.message) if self._finished_late else None
+        for entry in self._finished_late:
+            if entry[1] == identity and entry[0].closed.done():
+                self._finished_late.remove(entry)
+                self._settler.ack(copy)
+                return True
+        return False
+
+    def _finish(self, job: EventJob) -> None:
+        delivery = job.delivery
+        # Without an id, an event that was acknowledged could be taken for another like it.
+        slow = self._session.loop.time() > job.arrived + _SLOW and job.event.id is not None
+        if slow or not delivery.live:
+            self._finished_late.append((delivery.receiver, _identity(delivery.message)))
+        self._settler.ack(delivery)
+
+    def _key(self, delivery: Delivery, payload: Any) -> Hashable:
+        ordered = self._handler.ordered
+        if isinstance(ordered, bool):
+            return header.text(delivery.message.headers, header.KEY) if ordered else None
+        try:
+            hash(key := ordered(payload))
+        except Exception as error:
+            raise _json.Malformed(f"it has no usable key: {failures.summary_of(error)}") from None
+        return key
+
+    def _start(self, job: EventJob) -> Awaitable[None]:
+        if job.suspect or self._crew.isolation.suspects:
+            return self._run_in_turn(job)
+        return self._run(job)
+
+    async def _run_in_turn(self, job: EventJob) -> None:
+        isolation = self._crew.isolation
+        if not job.suspect:
+            await isolation.wait()
+            await self._run(job)
+        elif not await isolation.run(self._session, job.delivery, partial(self._run_suspect, job)):
+            self._settler.dead_letter(job, self.source.queue, REFUSAL)
+
+    async def _run_suspect(self, job: EventJob) -> None:
+        if self._bind(job):  # only now, since a type's validator can kill a worker too
+            await self._run(job)
+
+    async def _run(self, job: EventJob) -> None:
+        if not job.delivery.live:
+            return
+        signature, message = self._handler.signature, job.delivery.message
+        name, id = job.event.name, job.event.id
+        # An outbox sends one event over and over for as long as another subscriber's queue is full.
+        resent = message.headers and id is not None and header.may_be_copy(message.headers)
+        copy = f"{name} {id} {hash(message.body)}" if resent else None
+        if copy is not None and self._copies_handled.get(copy) is not None:
+            self._session.counters.duplicates += 1
+            self._settler.ack(job.delivery)
+            return
+        arguments = job.arguments
+        if signature.context_parameter is not None:
+            arguments[signature.context_parameter] = Context(
+                id=id,
+                name=name,
+                bus=self._crew.bus,
+                headers=job.event.headers(message),
+                request_context=job.event.request_context,
+                key=header.text(message.headers, header.KEY),
+                attempt=_attempt(job),
+                redelivered=bool(job.delivery.redeliveries or header.may_be_copy(message.headers)),
+            )
+        if self._crew.inbox is None:
+            call = partial(signature.function, **arguments)
+            _, error = await self._crew.runner.run(signature, call)
+        elif (outcome := await self._run_once(job, self._crew.inbox)) is NotRun.UNWANTED:
+            return
+        else:
+            error = outcome
+        if error is None:
+            if copy is not None:
+                self._copies_handled.record(copy, b"")
+            self._finish(job)
+        else:
+            log.warning(
+                "%s failed on event %r, id %r, in attempt %d of %d",
+                *(signature.name, name, id, _attempt(job), self._handler.retry.attempts),
+                exc_info=error,
+            )
+            self._failed(job, failures.summary_of(error), failures.traceback_of(error))
+
+    async def _run_once(
+        self, job: EventJob, inbox: Once
+    ) -> BaseException | Literal[NotRun.UNWANTED] | None:
+        signature, name, id = self._handler.signature, job.event.name, job.event.id
+        errors: list[BaseException] = []
+
+        def conclude(_: object, error: BaseException | None) -> bytes | None:
+            errors.extend([error] if error is not None else [])
+            return b"" if error is None else None
+
+        identity = None if id is None else repr((self.source.queue, name, id))
+        work = Work(identity, signature, job.arguments, True, conclude, lambda: job.delivery.live)
+        if await inbox.once(work) is NotRun.UNWANTED:
+            return NotRun.UNWANTED
+        return errors[0] if errors else None
+
+    def _failed(self, job: Job, reason: str, traceback: str = "") -> None:
+        if not job.delivery.live:
+            return  # the broker has given it to somebody else
+        attempt = _attempt(job)
+        delay = self._handler.retry.delay_after(attempt)
+        if delay is None:
+            self._settler.dead_letter(job, self.source.queue, reason, traceback)
+            return
+        milliseconds = max(1, round(delay * 1000))
+        if (route := self._retry_routes.get(milliseconds)) is None:
+            queue = topology.retry_queue(self._service, self._handler, milliseconds)
+            route = self._retry_routes[milliseconds] = route_to(queue)
+        self._session.counters.retried += 1
+        headers = OF_ONE_ATTEMPT | {header.ATTEMPT: attempt + 1, header.RESENT: None}
+        # On RabbitMQ 3.10 a new queue takes messages before it knows its TTL. Without an expiry of
+        # its own, such a message would stay at the head for good, and hold up all that follow.
+        self._settler.set_aside(job, self.source.queue, route, headers, expiration=milliseconds)
+
+
+def _identity(message: Message) -> object:
+    return message.message_id, message.routing_key, hash(message.body)
+
+
+def _attempt(job: Job) -> int:
+    return header.number(job.delivery.message.headers, header.ATTEMPT) or 1

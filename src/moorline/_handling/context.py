@@ -1,0 +1,28 @@
+"""What a handler can know about the message that it is handling."""
+
+import time
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from moorline._app.bus import Bus
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Context:
+    """A handler gets one by annotating any parameter with this class."""
+
+    id: str | None  # the same on every copy of a message; None if its publisher set none
+    name: str  # of the event or the method
+    bus: "Bus" = field(repr=False)
+    headers: dict[str, Any] = field(default_factory=dict, repr=False)
+    request_context: dict[str, Any] = field(default_factory=dict, repr=False)  # may hold tokens
+    key: str | None = None
+    attempt: int = 1  # counts an event's failures, not its redeliveries
+    redelivered: bool = False  # this attempt may have been started before
+    deadline: float | None = None  # when the caller stops waiting, as time.monotonic() counts
+
+    @property
+    def time_left(self) -> float | None:
+        """Seconds until the caller stops waiting, or None if nobody waits."""
+        return None if self.deadline is None else max(0.0, self.deadline - time.monotonic())

@@ -1,0 +1,123 @@
+"""What a message in a dead-letter queue says, and the copies that are made of it. No I/O."""
+
+import hashlib
+import re
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any
+
+from moorline._core import header
+from moorline._errors import ConfigError
+from moorline._handling.acknowledger import OF_ONE_ATTEMPT, copy_for, routing_key_of
+from moorline._handling.dead_letters.order import Place
+from moorline._transport.interface import Message
+
+#: On a rewritten letter: its id and its ``Place``, parted by spaces. The id keeps the place from
+#: passing to a later letter that is made of the same message.
+POSITION = header.PREFIX + "position"
+
+_POSITION = re.compile(r"(.*) ([0-9]{1,18}) ([0-9]{1,18})", re.DOTALL)
+_DEATHS = ("x-death", "x-first-death-", "x-last-death-")
+_FORGOTTEN_ON_REPLAY = (
+    *(header.DEAD_ID, header.DEAD_AT, header.ERROR, header.TRACEBACK, header.WORKER),
+    *(header.ATTEMPT, header.RESENT, header.DEADLINE, POSITION),
+    *OF_ONE_ATTEMPT,
+)
+
+
+@dataclass(frozen=True, slots=True)
+class DeadLetter:
+    id: str  # of the dead letter: one event can fail in several subscriptions
+    message_id: str | None
+    name: str  # the routing key that it was published with
+    queue: str | None  # where it failed, and where a replay sends it
+    error: str
+    traceback: str
+    attempts: int
+    worker: str | None
+    time: datetime | None
+    headers: dict[str, Any] = field(repr=False)
+    body: bytes = field(repr=False)
+
+
+def read(message: Message) -> DeadLetter:
+    headers = message.headers
+    queue, name = _origin(message)
+    died = header.number(headers, header.DEAD_AT)
+    return DeadLetter(
+        id_of(message),
+        message.message_id,
+        name,
+        queue,
+        header.text(headers, header.ERROR) or "dead-lettered by the broker",
+        header.text(headers, header.TRACEBACK) or "",
+        header.number(headers, header.ATTEMPT) or 1,
+        header.text(headers, header.WORKER),
+        datetime.fromtimestamp(died, UTC) if died and died < 2**35 else None,
+        header.users(headers),
+        message.body,
+    )
+
+
+def id_of(message: Message) -> str:
+    """The broker gives no id to what it dead-letters, so those that are alike share one."""
+    if id := header.text(message.headers, header.DEAD_ID):
+        return id
+    prefix = f"{_origin(message)[0]} {message.message_id} ".encode()
+    return hashlib.sha256(prefix + message.body).hexdigest()[:16]
+
+
+def place_of(message: Message) -> Place | None:
+    found = _POSITION.fullmatch(header.text(message.headers, POSITION) or "")
+    if found and found[1] == message.header(header.DEAD_ID):
+        return Place(int(found[2]), int(found[3]))
+    return None
+
+
+def rewritten(message: Message, dead_letters: str, place: Place) -> Message:
+    """A copy for the same queue, which reads as the same letter."""
+    id, (queue, name) = id_of(message), _origin(message)
+    record = {
+        header.DEAD_ID: id,
+        header.QUEUE: queue,
+        header.ROUTING_KEY: name,
+        POSITION: f"{id} {place.position} {place.alike}",
+    }
+    copy = copy_for(dead_letters, message, record)
+    deaths = {k: v for k, v in (message.headers or {}).items() if str(k).startswith(_DEATHS)}
+    copy.headers = deaths | (copy.headers or {})
+    return copy
+
+
+def stripped(copy: Message) -> Message:
+    """Without what the application set and the protocol may have no room or form for."""
+    foreign = (header.AMQP10, header.NESTED)
+    ours = {k: v for k, v in (copy.headers or {}).items() if header.is_ours(k) and k not in foreign}
+    bare = Message("", copy.routing_key, copy.body, copy.message_id, ours)
+    bare.content_type, bare.content_encoding = copy.content_type, copy.content_encoding
+    return bare
+
+
+def revived(message: Message) -> Message | None:
+    """For the queue that it failed in, if known, with no mark that would keep it from running."""
+    id, (queue, name) = id_of(message), _origin(message)
+    version = header.number(message.headers, header.FORMAT) or header.CURRENT_FORMAT
+    if version > header.CURRENT_FORMAT:
+        raise ConfigError(
+            f"dead letter {id} has format {version}, from a newer moorline: upgrade to replay it"
+        )
+    if queue is None:
+        return None
+    headers: dict[str, Any] = {header.REPLAY: id, header.ROUTING_KEY: name}
+    if hops := header.hops(message.headers):
+        headers[header.HOPS] = [hop | {"redelivered": False} for hop in hops]
+    return copy_for(queue, message, dict.fromkeys(_FORGOTTEN_ON_REPLAY) | headers)
+
+
+def _origin(message: Message) -> tuple[str | None, str]:
+    """The queue that it failed in, and the routing key that it was published with."""
+    queue = header.text(message.headers, header.QUEUE)
+    match message.header("x-death"):  # the broker moved it here, not a worker
+        case [{"queue": str(origin), "routing-keys": [str(key), *_]}, *_]:
+            return queue or origin, header.text(message.headers, header.ROUTING_KEY) or key
+    return queue, routing_key_of(message)

@@ -1,0 +1,121 @@
+"""Runs a message that may have killed workers on its own, and counts how often that was tried.
+
+A count of deliveries proves nothing: it also rises when a worker dies of something else while it
+holds the message. So a tally on the broker is raised just before each run on its own, and deleted
+if the process survives that run.
+
+Other work is held up meanwhile. New calls go on, since the suspect's handler may depend on them.
+"""
+
+import asyncio
+import hashlib
+import weakref
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import Any
+
+from moorline._broker import declarations
+from moorline._broker.connector import CLOSE_TIMEOUT, OPERATION_TIMEOUT
+from moorline._broker.outgoing import Route
+from moorline._broker.session import Session
+from moorline._core import header
+from moorline._errors import ConfigError, MoorlineError
+from moorline._handling.scheduler import Scheduler
+from moorline._transport.interface import Delivery, Message, Topology
+
+#: A message whose worker died in so many runs on its own is refused.
+FATAL_RUNS = 2
+REFUSAL = f"it was handled on its own {FATAL_RUNS} times, and each time its worker died"
+
+_TALLIES = Route("tallies")
+_TALLY_EXPIRY = 7 * 24 * 3600.0
+_DRAIN = 30.0  # handlers that have lasted so long beside it are not waited for
+
+
+class Isolation:
+    """One for each bus, since any of its services' handlers can kill the process."""
+
+    def __init__(self) -> None:
+        self.schedulers: weakref.WeakSet[Scheduler[Any]] = weakref.WeakSet()
+        self.suspects = 0  # running, or waiting to
+        self._lock = asyncio.Lock()
+        self._waiting: set[asyncio.Task[Any] | None] = set()
+
+    async def wait(self) -> None:
+        """Until the suspects that came earlier have run."""
+        async with self._turn():
+            pass
+
+    async def run(
+        self, session: Session, delivery: Delivery, work: Callable[[], Awaitable[None]]
+    ) -> bool:
+        """False, without running it, if it has killed enough workers."""
+        self.suspects += 1
+        tally = _Tally(session, delivery)
+        try:
+            async with self._turn():
+                if may_run := await tally.count() < FATAL_RUNS:
+                    await self._drain()
+                    await tally.add()
+                    await work()
+                await tally.delete()
+        except asyncio.CancelledError:  # a stop. Any other exception is the message's doing.
+            await tally.delete()
+            raise
+        finally:
+            self.suspects -= 1
+        return may_run
+
+    @asynccontextmanager
+    async def _turn(self) -> AsyncIterator[None]:
+        self._waiting.add(task := asyncio.current_task())
+        try:
+            async with self._lock:
+                yield
+        finally:
+            self._waiting.remove(task)
+
+    async def _drain(self) -> None:
+        await asyncio.sleep(0)  # jobs that were about to start are waiting by then
+        running = {task for each in self.schedulers for task in each.running.values()}
+        if others := running - self._waiting:
+            await asyncio.wait(others, timeout=_DRAIN)
+
+
+class _Tally:
+    """A queue with one message for each run. Where none can be had, deliveries are counted."""
+
+    def __init__(self, session: Session, delivery: Delivery) -> None:
+        message = delivery.message
+        origin, replay = message.header(header.QUEUE), message.header(header.REPLAY)
+        digest = hashlib.sha256(repr((origin, replay, message.message_id)).encode() + message.body)
+        name = f"moorline.tally.{digest.hexdigest()[:32]}"
+        self._queue = declarations.quorum(name, declarations.expiring(_TALLY_EXPIRY))
+        self._session = session
+        self._delivery = delivery
+        self._declared = False
+
+    async def count(self) -> int:
+        try:
+            async with self._session.borrow() as connection, asyncio.timeout(OPERATION_TIMEOUT):
+                if connection.manages:
+                    await connection.declare(Topology(queues=(self._queue,)))
+                    self._declared = True
+                    return (await connection.inspect(self._queue.name)).ready
+        except ConfigError:
+            pass
+        except MoorlineError:
+            return 0
+        return self._delivery.redeliveries - 1
+
+    async def add(self) -> None:
+        if self._declared:
+            with suppress(MoorlineError):
+                mark = Message("", self._queue.name, b"")
+                await self._session.send(_TALLIES, mark, OPERATION_TIMEOUT, resend=False)
+
+    async def delete(self) -> None:
+        if self._declared:
+            with suppress(MoorlineError, TimeoutError):
+                async with asyncio.timeout(CLOSE_TIMEOUT), self._session.borrow() as connection:
+                    await connection.delete(self._queue.name)

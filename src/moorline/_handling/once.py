@@ -1,0 +1,34 @@
+"""What a worker asks of an inbox, in terms that need no database library."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, Protocol
+
+from moorline._handling.signature import Signature
+
+
+class NotRun(Enum):
+    BUSY = auto()  # a living worker holds the claim
+    ABANDONED = auto()  # a worker died holding the claim, and the work must not run twice
+    FORGOTTEN = auto()  # a copy may have run so long ago that its record is gone
+    UNWANTED = auto()  # its deadline passed, or the broker took it back, while it waited
+
+
+@dataclass(frozen=True, slots=True)
+class Work:
+    id: str | None  # without one, it has no copies that could be recognised
+    handler: Signature
+    arguments: dict[str, Any]
+    rerunnable: bool
+    #: From the handler's result or error to what its copies are given. None lets a copy run.
+    conclude: Callable[[Any, BaseException | None], bytes | None]
+    wanted: Callable[[], bool]
+    time_left: float | None = None
+    #: For work without a deadline: when it was sent, in seconds since 1970 by its sender's clock.
+    sent_at: int | None = None
+    repeated: bool = False  # another copy of it may have run
+
+
+class Once(Protocol):
+    async def once(self, work: Work) -> bytes | NotRun | None: ...

@@ -1,0 +1,55 @@
+"""Finds the message that kills its worker, without blaming those that died with it.
+
+A crash returns every message that the worker held, so a count of deliveries cannot tell the guilty
+from the innocent. Those that keep coming back move to a queue that is taken one message at a time,
+where the innocent are handled. One that comes back there too is run in isolation.
+"""
+
+from collections.abc import Callable
+
+from moorline._broker import declarations
+from moorline._broker.consumer import Source
+from moorline._core import header
+from moorline._handling.acknowledger import Settler, route_to
+from moorline._handling.scheduler import Job
+from moorline._transport.interface import Delivery, Topology
+
+#: A message that has come back this often is moved to quarantine.
+SUSPECT = 2
+#: The same for a call, whose deadline may pass while it waits there.
+SUSPECT_CALL = 3
+#: The same where order matters. A move breaks it, and clean restarts count as coming back too.
+SUSPECT_IN_ORDER = 10
+
+
+def returns_in_quarantine(delivery: Delivery, quarantined: bool) -> int | None:
+    """How often it has come back since it was moved there. None if it never was."""
+    stays = header.number(delivery.message.headers, header.QUARANTINED)
+    if stays is None and not quarantined:
+        return None
+    return (stays or 1) - 1 + delivery.redeliveries
+
+
+class Quarantine:
+    def __init__(self, name: str, settler: Settler) -> None:
+        queue = declarations.quorum(
+            f"moorline.quarantine.{name}", declarations.forwarding_to(settler.dead_letters.name)
+        )
+        self.source = Source(queue.name, Topology(queues=(settler.dead_letters, queue)), probe=True)
+        self.takers: dict[str, Callable[[Delivery], None]] = {}  # by the queue of origin
+        self._route = route_to(queue)
+        self._settler = settler
+
+    def admit(self, job: Job, origin: str) -> None:
+        self._settler.set_aside(job, origin, self._route, {header.RESENT: True})
+
+    def deliver(self, delivery: Delivery) -> None:
+        origin = header.text(delivery.message.headers, header.QUEUE)
+        if origin is None or origin == self.source.queue:
+            reason = "it was in quarantine, and does not say which queue it came from"
+            self._settler.dead_letter(Job(delivery), self.source.queue, reason)
+        elif origin in self.takers:
+            self.takers[origin](delivery)
+        else:  # another version of the service reads that queue
+            stays = {header.QUARANTINED: 1 + (returns_in_quarantine(delivery, True) or 0)}
+            self._settler.put_back(Job(delivery), origin, stays)

@@ -1,0 +1,87 @@
+"""Runs users' handlers: async ones on the loop, plain ones in threads."""
+
+import asyncio
+import inspect
+import logging
+import time
+import types
+from collections.abc import Callable, Coroutine, Generator
+from typing import Any
+
+from moorline._broker import hooks
+from moorline._core.health import Counters
+from moorline._handling.signature import Signature
+from moorline._threads.pool import Result, Threads
+
+log = logging.getLogger("moorline")
+
+#: An async handler that holds the loop for this many seconds is named in a warning.
+BLOCKING = 1.0
+
+
+class NotStarted(Exception):
+    """Raised in place of running a handler, with the reason as its argument."""
+
+
+class Runner:
+    def __init__(self, name: str, counters: Counters) -> None:
+        self._threads = Threads(name)
+        self._counters = counters
+        self.aborting = False  # until then, a cancellation is the handler's own failure
+
+    async def run(self, handler: Signature, call: Callable[[], Any]) -> Result:
+        """The handler's result, or whatever it raised. Only our own cancellation comes through."""
+        started = time.monotonic()
+        try:
+            if handler.runs_on_loop:
+                result, error = await _watched(call(), handler.name), None
+            else:
+                result, error = await self._threads.run(call)
+                if inspect.isawaitable(result):  # an async function behind a plain decorator
+                    result = await result
+        except (KeyboardInterrupt, GeneratorExit):
+            raise
+        except BaseException as raised:
+            if isinstance(raised, asyncio.CancelledError):
+                if self.aborting:
+                    raise
+                if task := asyncio.current_task():
+                    task.uncancel()
+            result, error = None, raised
+        if isinstance(error, NotStarted):
+            raise error
+        self._counters.handled += 1
+        self._counters.failed += error is not None
+        if hooks.meter is not None:
+            hooks.meter(handler.name, time.monotonic() - started, error is not None)
+        if error is not None and hooks.tracer is not None:
+            hooks.tracer.failed(error)
+        return result, error
+
+    def close(self) -> None:
+        self._threads.close()
+
+
+@types.coroutine
+def _watched(coroutine: Coroutine[Any, Any, Any], name: str) -> Generator[Any, Any, Any]:
+    """Await ``coroutine``, timing each stretch between its own awaits."""
+    resume: Callable[[Any], Any] = coroutine.send
+    value = None
+    while True:
+        started = time.monotonic()
+        try:
+            awaited = resume(value)
+        except StopIteration as returned:
+            return returned.value
+        finally:
+            if (took := time.monotonic() - started) > BLOCKING:
+                log.warning(
+                    "handler %s blocked the event loop for %.1f s, which holds up heartbeats and "
+                    "all other work. Make it a plain function, so that it runs in a thread",
+                    name,
+                    took,
+                )
+        try:
+            resume, value = coroutine.send, (yield awaited)
+        except BaseException as error:
+            resume, value = coroutine.throw, error

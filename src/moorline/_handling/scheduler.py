@@ -1,0 +1,106 @@
+"""Starts jobs in order of arrival, so many at a time, and one at a time for each key."""
+
+import asyncio
+import contextvars
+import logging
+from collections import deque
+from collections.abc import Awaitable, Callable, Hashable
+from typing import Generic, TypeVar
+
+from moorline._broker import hooks
+from moorline._transport.interface import Delivery
+
+log = logging.getLogger("moorline")
+
+
+class Job:
+    """A message in hand. If its channel is lost, a redelivered copy can take its place."""
+
+    __slots__ = ("arrived", "delivery", "key", "suspect")
+
+    def __init__(self, delivery: Delivery, key: Hashable = None) -> None:
+        self.delivery = delivery
+        self.key = key
+        self.arrived = 0.0  # at the scheduler, on the loop's clock
+        self.suspect = False  # it is to run in isolation
+
+
+J = TypeVar("J", bound=Job)
+
+
+class Scheduler(Generic[J]):
+    def __init__(
+        self,
+        name: str,
+        concurrency: int,
+        run: Callable[[J], Awaitable[None]],
+        handler_of: Callable[[J], str],
+    ) -> None:
+        self.running: dict[J, asyncio.Task[None]] = {}
+        self._queue, self._name = name, f"moorline job of {name}"
+        self._handler_of = handler_of
+        self._concurrency = concurrency
+        self._work = run
+        self._loop = asyncio.get_running_loop()
+        self._context = contextvars.copy_context()
+        self._ready: deque[J] = deque()
+        self._behind: dict[Hashable, deque[J]] = {}  # for each key that is ready or running
+
+    def submit(self, job: J) -> None:
+        job.arrived = self._loop.time()
+        if job.key is not None:
+            if job.key in self._behind:
+                self._behind[job.key].append(job)
+                return
+            self._behind[job.key] = deque()
+        self._ready.append(job)
+        if len(self.running) < self._concurrency:
+            self._start()
+
+    def pause(self) -> None:
+        """Start nothing more."""
+        self._concurrency = 0
+
+    def take_waiting(self, chosen: Callable[[J], bool] = lambda _: True) -> list[J]:
+        """Remove the chosen jobs that have not started. Those of one key stay in order."""
+        waiting = [*self._ready, *(job for line in self._behind.values() for job in line)]
+        self._ready.clear()
+        self._behind = {job.key: deque() for job in self.running if job.key is not None}
+        taken = []
+        for job in waiting:
+            if chosen(job):
+                taken.append(job)
+            else:
+                self.submit(job)
+        return taken
+
+    def _start(self) -> None:
+        while self._ready and len(self.running) < self._concurrency:
+            job = self._ready.popleft()
+            self.running[job] = self._loop.create_task(
+                self._run(job), name=self._name, context=self._context.copy()
+            )
+
+    async def _run(self, job: J) -> None:
+        try:
+            if hooks.tracer is None:
+                await self._work(job)
+            else:
+                message, handler = job.delivery.message, self._handler_of(job)
+                with hooks.tracer.processing(message, self._queue, handler):
+                    await self._work(job)
+        except asyncio.CancelledError:
+            job.delivery.receiver.requeue(job.delivery.tag)
+            raise
+        except Exception:  # not a handler's: those are caught where the handler is run
+            log.exception("%s crashed, so its message goes back to the queue", self._name)
+            job.delivery.receiver.requeue(job.delivery.tag)
+        finally:
+            del self.running[job]
+            if job.key is not None:
+                if line := self._behind[job.key]:
+                    self._ready.append(line.popleft())
+                else:
+                    del self._behind[job.key]
+            if self._ready:
+                self._start()

@@ -1,0 +1,280 @@
+"""A service: named methods and event handlers. It does nothing until a bus serves it."""
+
+from collections.abc import Callable, Hashable
+from contextlib import AbstractAsyncContextManager, suppress
+from dataclasses import dataclass, replace
+from types import MethodType
+from typing import Any, TypeVar, overload
+
+from moorline._core import versions
+from moorline._core.numbers import seconds, whole_number
+from moorline._core.topics import check_name, check_pattern
+from moorline._errors import ConfigError
+from moorline._handling.retry import Retry
+from moorline._handling.signature import Signature
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+MAX_CONCURRENCY = 10_000
+_MAX_PREFETCH = 65_535
+_REGISTRATIONS = "__moorline_methods__"
+
+
+@dataclass(frozen=True, slots=True)
+class Intake:
+    """How much work is taken from a queue at once."""
+
+    concurrency: int
+    prefetch: int
+    consumer_timeout: float | None
+    prefetch_given: bool = True  # by the user
+
+    @classmethod
+    def of(cls, concurrency: int, prefetch: int | None, consumer_timeout: float | None) -> "Intake":
+        whole_number("concurrency", concurrency, MAX_CONCURRENCY)
+        return cls(
+            concurrency,
+            2 * concurrency
+            if prefetch is None
+            else whole_number("prefetch", prefetch, _MAX_PREFETCH),
+            None if consumer_timeout is None else seconds("consumer_timeout", consumer_timeout),
+            prefetch_given=prefetch is not None,
+        )
+
+    def without_waiting(self) -> "Intake":
+        """One message for each slot, unless the user chose otherwise. One that waits in a worker
+        is kept from idle workers, and a crash marks it as if it had run.
+
+        It cannot follow the load: a quorum queue replaces each message that is acknowledged, even
+        past a smaller prefetch, unless the consumer is cancelled, which is unsafe while it works.
+        """
+        return self if self.prefetch_given else replace(self, prefetch=self.concurrency)
+
+
+@dataclass(frozen=True, slots=True)
+class Method:
+    name: str
+    signature: Signature
+    idempotent: bool = False
+    version: str | None = None
+    namespace: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class EventHandler:
+    name: str
+    signature: Signature
+    patterns: tuple[str, ...]
+    retry: Retry
+    intake: Intake
+    ordered: bool | Callable[[Any], Hashable]
+    single_active: bool
+
+
+class Service:
+    """``concurrency`` bounds the methods running at once, and is each subscription's default.
+
+    ``lifespan`` is called with the bus, and gives an async context manager that is entered before
+    the first message and left after the last.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        concurrency: int = 64,
+        prefetch: int | None = None,
+        consumer_timeout: float | None = None,
+        version: str = versions.DEFAULT,
+        namespace: str | None = None,
+        lifespan: Callable[[Any], AbstractAsyncContextManager[object]] | None = None,
+    ) -> None:
+        self.name = check_name("service", name)
+        self.intake = Intake.of(concurrency, prefetch, consumer_timeout)
+        self.version = versions.check(version)
+        self.namespace = namespace
+        self.lifespan = lifespan
+        self.methods: dict[str, list[Method]] = {}
+        self.handlers: dict[str, EventHandler] = {}
+
+    def __repr__(self) -> str:
+        return f"Service({self.name!r})"
+
+    @property
+    def signatures(self) -> list[Signature]:
+        methods = [each.signature for same_name in self.methods.values() for each in same_name]
+        return methods + [each.signature for each in self.handlers.values()]
+
+    @overload
+    def method(
+        self,
+        function: F,
+        /,
+        *,
+        name: str | None = None,
+        idempotent: bool = False,
+        version: str | None = None,
+        namespace: str | None = None,
+    ) -> F: ...
+
+    @overload
+    def method(
+        self,
+        /,
+        *,
+        name: str | None = None,
+        idempotent: bool = False,
+        version: str | None = None,
+        namespace: str | None = None,
+    ) -> Callable[[F], F]: ...
+
+    def method(
+        self,
+        function: Callable[..., Any] | None = None,
+        /,
+        *,
+        name: str | None = None,
+        idempotent: bool = False,
+        version: str | None = None,
+        namespace: str | None = None,
+    ) -> Callable[..., Any]:
+        """Answer calls and casts with a function, which never runs twice for one request.
+
+        An ``idempotent`` one may, and in return no broker fault or worker crash fails its calls.
+        """
+
+        def register(function: F) -> F:
+            method = Method(
+                check_name("method", name or _name_of(function), 255),
+                Signature(function),
+                idempotent,
+                versions.check(self.version if version is None else version),
+                self.namespace if namespace is None else namespace,
+            )
+            same_name = self.methods.setdefault(method.name, [])
+            if _slot(method) in map(_slot, same_name):
+                raise ConfigError(
+                    f"{self.name} already has a method {method.name!r} in this namespace and "
+                    "major version"
+                )
+            same_name.append(method)
+            _remember(function, self.name, method)
+            return function
+
+        return register if function is None else register(function)
+
+    def on(
+        self,
+        *patterns: str,
+        name: str | None = None,
+        retry: Retry = Retry(),  # noqa: B008, RUF100 (it is frozen)
+        concurrency: int | None = None,
+        prefetch: int | None = None,
+        ordered: bool | Callable[[Any], Hashable] = False,
+        single_active: bool = False,
+        consumer_timeout: float | None = None,
+    ) -> Callable[[F], F]:
+        """Handle the events that match any of ``patterns``, at least once each.
+
+        The subscription's durable queue is named after the function, unless ``name`` is given.
+        With ``ordered``, events that share a key run one after another: the key is the
+        publisher's, or what a function makes of the payload.
+        """
+        if not patterns or callable(patterns[0]):
+            raise ConfigError('on() needs a pattern, as in @service.on("order.*")')
+        if not isinstance(retry, Retry):
+            raise ConfigError("retry takes a moorline.Retry, as in Retry(attempts=5)")
+        if not isinstance(ordered, bool) and not callable(ordered):
+            raise ConfigError("ordered takes True, or a function from the payload to its key")
+        if concurrency is None:
+            concurrency = self.intake.concurrency
+            if prefetch is None and self.intake.prefetch_given:
+                prefetch = self.intake.prefetch
+        if consumer_timeout is None:
+            consumer_timeout = self.intake.consumer_timeout
+        intake = Intake.of(concurrency, prefetch, consumer_timeout)
+        checked = tuple(map(check_pattern, patterns))
+
+        def register(function: F) -> F:
+            label = check_name("subscription", name or _name_of(function))
+            if "." in label:  # service a.b with c would share a queue with service a with b.c
+                raise ConfigError(f"{label!r} cannot be a subscription name: it has a dot")
+            if label in self.handlers:
+                raise ConfigError(
+                    f"{self.name} already has a subscription {label!r}. Give several patterns to "
+                    "one on(), or give this one another name="
+                )
+            self.handlers[label] = EventHandler(
+                label, Signature(function), checked, retry, intake, ordered, single_active
+            )
+            return function
+
+        return register
+
+
+@dataclass(frozen=True, slots=True)
+class _Registration:
+    service: str | None  # a stub has none
+    instance: int  # the id of what a bound method is bound to
+    method: Method
+
+
+def describe(
+    function: Callable[..., Any],
+    service: str | None = None,
+    version: str | None = None,
+    namespace: str | None = None,
+) -> Method:
+    """The method that a function stands for, to such a client. An undecorated stub will do."""
+    found: tuple[_Registration, ...] = getattr(function, _REGISTRATIONS, ())
+    if len(found) == 1:
+        return found[0].method
+    if not found:
+        return _remember(function, None, Method(_name_of(function), Signature(function)))
+    instance = id(getattr(function, "__self__", None))
+
+    def fit(each: _Registration) -> tuple[bool, ...]:
+        return (
+            each.service == service,
+            namespace in (None, each.method.namespace),
+            version is None or versions.serves(each.method.version or versions.DEFAULT, version),
+            each.instance == instance,
+        )
+
+    return max(reversed(found), key=fit).method
+
+
+def stub(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """Have ``function`` stand for the method of that name, which need not be an identifier."""
+    _remember(function, None, Method(name, Signature(function)))
+    return function
+
+
+def _remember(function: Callable[..., Any], service: str | None, method: Method) -> Method:
+    """Keep a method with its function, where a call by function finds it."""
+    holder, instance = function, id(getattr(function, "__self__", None))
+    if isinstance(function, MethodType):  # each is a new object, and its instance must not be kept
+        holder = function.__func__
+        method = replace(method, signature=Signature(MethodType(holder, object())))
+    same = service, method.name, _slot(method)
+    kept = (
+        each
+        for each in getattr(holder, _REGISTRATIONS, ())
+        if each.service is not None and (each.service, each.method.name, _slot(each.method)) != same
+    )
+    with suppress(AttributeError, TypeError):  # it takes no attributes
+        setattr(holder, _REGISTRATIONS, (*kept, _Registration(service, instance, method)))
+    return method
+
+
+def _name_of(function: object) -> str:
+    if not callable(function):
+        raise ConfigError(f"{function!r} is not a function. Pass options by keyword")
+    name: str = getattr(function, "__name__", "")
+    if not name.isidentifier():
+        raise ConfigError(f"{function!r} has no name of its own: give it one with name=")
+    return name
+
+
+def _slot(method: Method) -> tuple[str | None, int]:
+    return method.namespace, versions.major(method.version or versions.DEFAULT)

@@ -1,0 +1,227 @@
+"""A handler's parameters and result, as its annotations describe them."""
+
+import inspect
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
+from typing import Any, get_type_hints
+
+from moorline import _json
+from moorline._errors import ConfigError
+from moorline._handling.context import Context
+
+_KINDS = inspect.Parameter
+
+
+class Signature:
+    """Annotations are read on first use, so they may name classes defined further down."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+        self.name: str = getattr(function, "__qualname__", None) or _name_within(function)
+        if not callable(function):
+            raise ConfigError(f"{function!r} is not a function. Pass options by keyword")
+        if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+            raise ConfigError(f"{self.name} is a generator, which cannot be a handler")
+        self._parameters = inspect.signature(function).parameters
+        if next(iter(self._parameters), None) == "self":
+            raise ConfigError(f"{self.name} takes self: register the method of an instance")
+        for parameter in self._parameters.values():
+            if parameter.kind in (_KINDS.POSITIONAL_ONLY, _KINDS.VAR_POSITIONAL):
+                raise ConfigError(
+                    f"{self.name} cannot take {parameter} by position: arguments travel by name"
+                )
+
+    @cached_property
+    def _hints(self) -> dict[str, Any]:
+        source: Any = self.function
+        while isinstance(source, partial):
+            source = source.func
+        try:
+            return get_type_hints(
+                source if inspect.isroutine(source) else source.__call__, include_extras=True
+            )
+        except (NameError, TypeError, AttributeError, SyntaxError) as error:
+            raise ConfigError(
+                f"cannot read the annotations of {self.name}: {error}. "
+                "Each type must be visible at the top level of its module"
+            ) from None
+
+    @cached_property
+    def context_parameter(self) -> str | None:
+        wanting = (n for n in self._parameters if self._hints.get(n) in (Context, Context | None))
+        return next(wanting, None)
+
+    @cached_property
+    def transaction_parameter(self) -> str | None:
+        """The one that asks for the inbox's transaction."""
+        return next((n for n in self._parameters if _connection_kind(self._hints.get(n))), None)
+
+    @cached_property
+    def transaction_is_async(self) -> bool:
+        return (
+            _connection_kind(self._hints.get(self.transaction_parameter or "")) == "AsyncConnection"
+        )
+
+    @cached_property
+    def runs_on_loop(self) -> bool:
+        is_async = inspect.iscoroutinefunction(self.function)
+        if self.transaction_parameter is None:
+            return is_async
+        if is_async != self.transaction_is_async and not hasattr(self.function, "__wrapped__"):
+            raise ConfigError(
+                f"{self.name}: async handlers take an AsyncConnection, plain ones a Connection"
+            )
+        return self.transaction_is_async
+
+    @cached_property
+    def _supplied(self) -> tuple[str | None, ...]:
+        return self.context_parameter, self.transaction_parameter
+
+    @cached_property
+    def converters(self) -> dict[str, _json.Converter]:
+        """By name, for the parameters that a message fills."""
+        return {
+            name: self._checked(name, f"parameter {name!r}")
+            for name, parameter in self._parameters.items()
+            if name not in self._supplied and parameter.kind is not _KINDS.VAR_KEYWORD
+        }
+
+    @cached_property
+    def required(self) -> frozenset[str]:
+        return frozenset(
+            name
+            for name in self.converters
+            if name not in self.defaults
+            and (name in self._fields or self._parameters[name].default is _KINDS.empty)
+        )
+
+    @cached_property
+    def _fields(self) -> dict[str, _json.Declared]:
+        found = {
+            name: _json.declared(self._hints.get(name, Any), p.default, p.default is not p.empty)
+            for name, p in self._parameters.items()
+        }
+        return {name: field for name, field in found.items() if field is not None}
+
+    @cached_property
+    def defaults(self) -> dict[str, Callable[[dict[str, Any]], Any]]:
+        """Those that a ``Field`` gives, which Python would not supply."""
+        return {name: each.default for name, each in self._fields.items() if each.default}
+
+    @cached_property
+    def projectors(self) -> dict[str | None, _json.Projector]:
+        """For the parameters that hold records. That of ``**kwargs`` is under None."""
+        _ = self.converters, self.other_converter  # which refuse a type that JSON cannot carry
+        found = {
+            None if each.kind is _KINDS.VAR_KEYWORD else name: _json.projector(
+                self.annotation(name)
+            )
+            for name, each in self._parameters.items()
+            if name not in self._supplied
+        }
+        return {name: project for name, project in found.items() if project is not None}
+
+    @cached_property
+    def texts(self) -> list[tuple[str, type]]:
+        """The parameters that are ``str`` or ``bytes``."""
+        annotated = ((name, self.annotation(name)) for name in self.converters)
+        return [(name, kind) for name, kind in annotated if kind is str or kind is bytes]
+
+    @cached_property
+    def result_projector(self) -> _json.Projector | None:
+        _ = self.result_converter  # which refuses a type that JSON cannot carry
+        return _json.projector(self.annotation("return"))
+
+    @cached_property
+    def other_converter(self) -> _json.Converter | None:
+        """That of ``**kwargs``, or None if it has none."""
+        rest = (n for n, each in self._parameters.items() if each.kind is _KINDS.VAR_KEYWORD)
+        return next((self._checked(name, f"**{name}") for name in rest), None)
+
+    @cached_property
+    def result_converter(self) -> _json.Converter:
+        return self._checked("return", "the result")
+
+    def annotation(self, name: str) -> Any:
+        field = self._fields.get(name)
+        return self._hints.get(name, Any) if field is None else field.annotation
+
+    def check(self) -> None:
+        """Raise ``ConfigError`` now, where the first message would have."""
+        _ = self.converters, self.other_converter, self.runs_on_loop
+
+    def bind(self, values: Mapping[str, Any], reread: _json.Reread | None = None) -> dict[str, Any]:
+        """JSON values as keyword arguments. Raises ``Malformed``."""
+        arguments: dict[str, Any] = {}
+        verbatim: dict[str, Any] = {}
+
+        def again() -> Any:  # parses once, however many arguments ask
+            if not verbatim:
+                verbatim.update(
+                    reread() if reread else _json.decode(_json.dumps(values), verbatim=True)
+                )
+            return verbatim[name]
+
+        for name, value in values.items():
+            convert = self.converters.get(name, self.other_converter)
+            if convert is None or name in self._supplied:
+                takes = ", ".join(self.converters) or "none"
+                raise _json.Malformed(f"unexpected argument {name!r}; it takes {takes}")
+            try:
+                arguments[name] = convert(value, again)
+            except _json.Malformed as error:
+                raise _json.Malformed(f"argument {name!r}: {error}") from None
+        if not values.keys() >= self.required:
+            raise _json.Malformed(f"missing argument {min(self.required - values.keys())!r}")
+        if self.defaults:
+            self.add_defaults(arguments)
+        return arguments
+
+    def add_defaults(self, arguments: dict[str, Any]) -> None:
+        """Raises ``Malformed``."""
+        for name, make in self.defaults.items():
+            if name not in arguments:
+                try:
+                    arguments[name] = make(arguments)
+                except Exception as error:
+                    raise _json.Malformed(
+                        f"the default of {name!r}: {_json.reason(error)}"
+                    ) from None
+
+    def project(self, arguments: dict[str, Any]) -> dict[str, Any]:
+        """The arguments with only their annotated types' fields. Raises ``NotSent``."""
+        projected = {}
+        for name, value in arguments.items():
+            project = self.projectors.get(name if name in self.converters else None)
+            projected[name] = value if project is None else project(value)
+        return projected
+
+    def by_name(self, values: tuple[Any, ...], named: dict[str, Any]) -> dict[str, Any]:
+        """Give names to arguments that a caller passed by position. Raises ``Malformed``."""
+        arguments = dict(zip(self.converters, values, strict=False))
+        if len(arguments) < len(values) or arguments.keys() & named.keys():
+            raise _json.Malformed(
+                f"too many arguments; it takes {', '.join(self.converters) or 'none'}"
+            )
+        return arguments | named
+
+    def _checked(self, name: str, what: str) -> _json.Converter:
+        return _json.converter(self.annotation(name), f"{what} of {self.name}")
+
+
+def _name_within(function: object) -> str:
+    """Its ``repr`` could have an address, or the arguments of a ``partial``."""
+    inner = getattr(function, "func", None)
+    return getattr(inner, "__qualname__", None) or type(function).__qualname__
+
+
+def _connection_kind(annotation: object) -> str | None:
+    """Recognised by name, since SQLAlchemy is an extra."""
+    if not isinstance(annotation, type) or not annotation.__module__.startswith("sqlalchemy."):
+        return None
+    if annotation.__name__ not in ("Connection", "AsyncConnection"):
+        raise ConfigError(
+            f"a handler cannot take SQLAlchemy's {annotation.__name__}: annotate a Connection or "
+            "an AsyncConnection, and bind a session to that"
+        )
+    return annotation.__name__

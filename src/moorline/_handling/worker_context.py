@@ -1,0 +1,25 @@
+"""What a worker's responder and consumers share."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from moorline._broker.session import Session
+from moorline._handling.acknowledger import Settler
+from moorline._handling.isolation import Isolation
+from moorline._handling.once import Once
+from moorline._handling.presence import Presence
+from moorline._handling.runner import Runner
+
+if TYPE_CHECKING:
+    from moorline._app.bus import Bus
+
+
+@dataclass(frozen=True, slots=True)
+class Crew:
+    bus: "Bus"  # only to pass on to handlers
+    session: Session
+    runner: Runner
+    settler: Settler
+    isolation: Isolation
+    presence: Presence
+    inbox: Once | None

@@ -1,0 +1,58 @@
+"""Leaving a request queue without making any request look redelivered.
+
+When a consumer of a quorum queue is cancelled, messages already on their way to it are put back
+and flagged as redelivered, and a flagged request is one that no worker may run. Nothing is on its
+way to a consumer whose prefetch is full. So a stopping worker withholds its acknowledgements, and
+fills what room is left with messages that every worker ignores, before it cancels.
+"""
+
+import asyncio
+from contextlib import suppress
+
+from moorline._broker.consumer import Subscription
+from moorline._broker.outgoing import Route
+from moorline._broker.session import Session
+from moorline._errors import MoorlineError
+from moorline._rpc import wire
+from moorline._transport.interface import Message
+
+BALLAST = "moorline.ballast"
+
+_ROUTE = Route("ballast", retry_returned=None, retry_rejected=None)
+_TIMEOUT = 3.0
+_MAX_BATCH = 1024
+
+
+def quiet_request(like: wire.Request) -> bytes:
+    """For oslo.messaging's servers, which log nothing about a missing method with this suffix."""
+    fields = {"version": like.version, "namespace": like.namespace}
+    return wire.request_body(fields, "moorline_ballast_ignore_errors", {})
+
+
+async def fill(session: Session, subscription: Subscription, body: bytes) -> None:
+    receiver, queue = subscription.receiver, subscription.source.queue
+    share = 1  # other workers take their turn, so it takes more than the room that is left
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_TIMEOUT):
+            while receiver and not receiver.closed.done() and not _is_blocked(session):
+                if not (room := receiver.room):
+                    return
+                batch = (_send(session, queue, body) for _ in range(min(room * share, _MAX_BATCH)))
+                if not all(await asyncio.gather(*batch)):
+                    return
+                share += 1
+
+
+def _is_blocked(session: Session) -> bool:
+    """A publishing connection that has not been opened yet is no obstacle."""
+    connection = session.publishing.connection
+    return connection is not None and connection.blocked is not None
+
+
+async def _send(session: Session, queue: str, body: bytes) -> bool:
+    message = Message("", queue, body, type=BALLAST, expiration=int(_TIMEOUT * 1000))
+    try:
+        await session.send(_ROUTE, message, _TIMEOUT)
+    except MoorlineError:
+        return False
+    return True

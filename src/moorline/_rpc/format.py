@@ -1,0 +1,64 @@
+"""Where RPC's messages go. The names, which are oslo.messaging's, are a stored format."""
+
+from typing import Any
+
+from moorline._broker import declarations
+from moorline._broker.consumer import Source
+from moorline._broker.outgoing import Route
+from moorline._core.ids import new_id
+from moorline._core.settings import Tuning
+from moorline._rpc import wire
+from moorline._transport.interface import Binding, Exchange, Message, Topology
+
+# For senders that need an exchange, as oslo.messaging does.
+_EXCHANGE = Exchange("moorline.rpc", "topic")
+
+
+def routing_key(service: str, server: str | None) -> str:
+    return service if server is None else f"{service}.{server}"
+
+
+class Layout:
+    """Among moorline's own processes. A fleet of oslo.messaging's has a subclass."""
+
+    #: Whether a server may be one that runs every copy of a request that it gets.
+    stock_peers = False
+
+    #: Straight to the queue. Through an exchange, a rejection could come from some other queue that
+    #: is bound there, and would not mean that the request did not run.
+    request_route = Route("requests")
+
+    def __init__(self, tuning: Tuning) -> None:
+        self._tuning = tuning
+
+    def requests(self, service: str, server: str | None) -> Source:
+        queue = declarations.quorum(routing_key(service, server))
+        binding = Binding(_EXCHANGE.name, queue.name, queue.name)
+        queues = declarations.dead_letters(service), queue
+        return Source(queue.name, Topology((_EXCHANGE,), queues, (binding,)))
+
+    def broadcast_route(self, service: str) -> Route:
+        exchange = Exchange(f"{service}_fanout", "fanout")
+        return Route(exchange.name, Topology((exchange,)), partial_rejections=True)
+
+    def broadcasts(self, service: str) -> Source:
+        exchange = Exchange(f"{service}_fanout", "fanout")
+        queue = declarations.quorum(f"{exchange.name}_{new_id()}", self._expiring())
+        binding = Binding(exchange.name, queue.name, service)
+        return Source(
+            queue.name, Topology((exchange,), (queue,), (binding,)), private=True, rebind=True
+        )
+
+    def replies(self) -> Source:
+        queue = declarations.quorum(f"reply_{new_id()}", self._expiring())
+        return Source(queue.name, Topology(queues=(queue,)), private=True)
+
+    def message(self, exchange: str, key: str, body: bytes, id: str | None = None) -> Message:
+        return Message(exchange, key, body, id, content_encoding="utf-8")
+
+    def unwrap(self, message: Message) -> dict[str, Any]:
+        """Raises ``Malformed``."""
+        return wire.unwrap(message.body)
+
+    def _expiring(self) -> dict[str, Any]:
+        return declarations.expiring(self._tuning.idle_queue_expiry)

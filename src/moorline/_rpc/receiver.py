@@ -1,0 +1,334 @@
+"""Admits each request once, and answers it. Subclasses say how it is run.
+
+A request is *open* from its arrival until its outcome is known, and in the ledger after that. A
+copy of either kind never runs: it waits on the open one, or is given the remembered reply.
+"""
+
+import asyncio
+import math
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from moorline import _json
+from moorline._broker.consumer import Source, Subscription
+from moorline._broker.session import Session
+from moorline._core import header
+from moorline._errors import InvalidArguments, RemoteError
+from moorline._handling import failures
+from moorline._handling.acknowledger import Settler
+from moorline._handling.compression import expanded
+from moorline._handling.dedup import Ledger
+from moorline._handling.handoff import Handoff
+from moorline._handling.limits import check_readable
+from moorline._handling.quarantine import SUSPECT, SUSPECT_CALL, Quarantine, returns_in_quarantine
+from moorline._handling.scheduler import Job
+from moorline._handling.service import Method
+from moorline._rpc import filler, wire
+from moorline._rpc.admission import Verdict, is_repeated, verdict
+from moorline._rpc.clocks import CallerClocks
+from moorline._rpc.format import Layout
+from moorline._rpc.replier import Replier
+from moorline._rpc.resend import WORD_INTERVAL
+from moorline._transport.interface import Delivery
+
+_UNVOUCHED = "it was re-sent or redelivered, and another worker may have run it already"
+_REPLY_SLACK = 1.0
+
+
+@dataclass(slots=True)
+class Inlet:
+    """A queue of requests, with this worker's memory of it."""
+
+    source: Source
+    quarantine: Quarantine | None = None
+    handoff: Handoff | None = None  # if workers with other code may read it too
+    ledger: Ledger = field(default_factory=Ledger)
+    unstarted: Ledger = field(default_factory=Ledger)  # that the broker took back from us
+    open: dict[str, "RequestJob"] = field(default_factory=dict)
+
+
+class RequestJob(Job):
+    __slots__ = (
+        *("arguments", "awaited_until", "begun", "deadline", "id", "inlet", "method", "monitor"),
+        *("repeated", "request"),
+    )
+
+    arguments: dict[str, Any]
+    method: Method
+
+    def __init__(self, delivery: Delivery, inlet: Inlet, request: wire.Request) -> None:
+        super().__init__(delivery)
+        self.inlet = inlet
+        self.request = request
+        self.id = request.id
+        # A replayed dead letter is meant to run, so it is not a copy of the request that failed.
+        if self.id is not None and (replay := delivery.message.header(header.REPLAY)):
+            self.id = f"{self.id} {replay}"
+        self.deadline = math.inf
+        self.awaited_until = math.inf  # at the latest, however wrong a clock is
+        self.repeated = is_repeated(delivery)
+        self.begun = False  # acknowledged before running, where other servers would run a copy
+        self.monitor: asyncio.TimerHandle | None = None
+
+
+class Reception(ABC):
+    def __init__(self, session: Session, settler: Settler, layout: Layout) -> None:
+        self._session = session
+        self._counters = session.counters
+        self._settler = settler
+        self._layout = layout
+        self._replier = Replier(session, settler, layout)
+        self._ballast = b""
+        self._clocks = CallerClocks(session, layout, self._replier)
+        self._inlets: list[Inlet] = []
+        self._reporter: asyncio.TimerHandle | None = None
+
+    @abstractmethod
+    def _prepare(self, job: RequestJob) -> bool:
+        """Whether it is idempotent. Raises ``RemoteError`` if there is no such method."""
+
+    @abstractmethod
+    def _submit(self, job: RequestJob) -> None:
+        """Run it in due course, and then call ``finish``."""
+
+    def open_inlet(self, source: Source, quarantine: Quarantine | None) -> Inlet:
+        self._inlets.append(inlet := Inlet(source, quarantine))
+        if quarantine is not None:
+            quarantine.takers[source.queue] = partial(self.deliver, inlet, quarantined=True)
+        return inlet
+
+    def deliver(self, inlet: Inlet, delivery: Delivery, quarantined: bool = False) -> None:
+        if delivery.message.type == filler.BALLAST:
+            self._settler.ack(delivery)
+            return
+        try:
+            job = RequestJob(delivery, inlet, wire.parse_request(self._unwrap(delivery)))
+        except _json.Malformed as error:
+            self._malformed(inlet, delivery, error)
+            return
+        if self._is_copy(job) or self._is_late(job, quarantined):
+            return
+        try:
+            idempotent = self._prepare(job)
+        except RemoteError as refusal:
+            self._decline(job, refusal)
+            return
+        if self._layout.stock_peers and not self._ballast:
+            self._ballast = filler.quiet_request(job.request)
+        if job.repeated or quarantined:
+            self._admit_repeated(job, idempotent, quarantined)
+        else:
+            self._admit(job)
+
+    def _admit_repeated(self, job: RequestJob, idempotent: bool, quarantined: bool) -> None:
+        delivery, inlet = job.delivery, job.inlet
+        returns = returns_in_quarantine(delivery, quarantined)
+        suspect_after = SUSPECT_CALL if job.request.call_id else SUSPECT
+        decision = verdict(
+            idempotent=idempotent,
+            repeated=job.repeated,
+            vouched=self._can_vouch(job),
+            suspect=returns is None and delivery.redeliveries >= suspect_after,
+        )
+        if decision is Verdict.REFUSE:
+            self._refuse(job)
+        elif decision is Verdict.QUARANTINE and inlet.quarantine is not None:
+            self._note(job, quarantined=True)
+            inlet.quarantine.admit(job, inlet.source.queue)
+        else:
+            job.suspect = delivery.redeliveries > suspect_after if returns is None else returns > 0
+            if job.suspect:
+                self._note(job, quarantined=True)
+            self._admit(job)
+
+    async def stop(self) -> None:
+        await self._clocks.close()
+
+    def begin(self, job: RequestJob) -> bool:
+        """Acknowledge before running, since an oslo.messaging server runs a redelivered request."""
+        if not job.delivery.live:
+            self.skip(job)
+            return False
+        job.begun = True
+        self._settler.ack(job.delivery)
+        return True
+
+    def skip(self, job: RequestJob) -> None:
+        self.close(job)
+        if job.id is not None and self._layout.stock_peers:
+            job.inlet.unstarted.record(job.id, b"")
+
+    @asynccontextmanager
+    async def lull(self, subscription: Subscription) -> AsyncIterator[None]:
+        """Meanwhile no request is on its way, so the consumer can be cancelled without harm."""
+        source = subscription.source
+        with self._settler.withholding():
+            if (
+                not source.private
+                and source.has("x-queue-type") == "quorum"
+                and (self._ballast or not self._layout.stock_peers)
+            ):
+                await filler.fill(self._session, subscription, self._ballast)
+            yield
+
+    def fail(self, job: RequestJob, error: RemoteError) -> None:
+        self.finish(job, wire.failure_body(job.request.call_id or "", error))
+
+    def finish(self, job: RequestJob, reply: bytes) -> None:
+        if (
+            reply
+            and job.request.call_id is None
+            and (error := wire.parse_reply(wire.unwrap(reply)).failure)
+        ):
+            self._bury(job, str(error), error.traceback if isinstance(error, RemoteError) else "")
+        else:
+            self._remember(job, reply)
+            self._answer(job, reply)
+
+    def expire(self, job: RequestJob) -> None:
+        self.close(job)
+        self._counters.expired += 1
+        self._settler.ack(job.delivery)
+
+    def close(self, job: RequestJob) -> None:
+        if job.id is not None:
+            job.inlet.open.pop(job.id, None)
+        if job.monitor is not None:
+            job.monitor.cancel()
+
+    def _unwrap(self, delivery: Delivery) -> dict[str, Any]:
+        check_readable(delivery, max_size := self._session.tuning.max_message_size)
+        return self._layout.unwrap(expanded(delivery.message, max_size))
+
+    def _is_copy(self, job: RequestJob) -> bool:
+        if job.id is None:
+            return False
+        if (original := job.inlet.open.get(job.id)) is not None:
+            original.request.reply_queue = job.request.reply_queue  # the caller may have moved
+            if original.delivery.live or original.begun:
+                self._settler.ack(job.delivery)
+            else:
+                original.delivery = job.delivery
+        elif (reply := job.inlet.ledger.get(job.id)) is not None:
+            self._answer(job, reply)
+        else:
+            return False
+        self._counters.duplicates += 1
+        return True
+
+    def _can_vouch(self, job: RequestJob) -> bool:
+        if job.id is None:
+            return False
+        if job.inlet.source.private:
+            return job.inlet.ledger.would_know(job.delivery.message.timestamp)
+        return job.delivery.redeliveries == 1 and job.inlet.unstarted.get(job.id) is not None
+
+    def _is_late(self, job: RequestJob, quarantined: bool) -> bool:
+        if (queue := job.request.reply_queue) is None:
+            return False
+        message, now = job.delivery.message, self._session.loop.time()
+        left = self._clocks.time_left(message, queue)
+        if left > 0:
+            job.deadline = now + left
+            job.awaited_until = now + (message.expiration / 1000 if message.expiration else left)
+            return False
+        if not self._clocks.check(
+            queue, partial(self.deliver, job.inlet, job.delivery, quarantined)
+        ):
+            self.expire(job)
+        return True
+
+    def _decline(self, job: RequestJob, refusal: RemoteError) -> None:
+        """Other workers may have newer code."""
+        is_call = job.request.call_id is not None
+        if job.inlet.handoff is None:
+            self.fail(job, refusal)
+        else:
+            refuse = partial(self.fail, job, refusal)
+            job.inlet.handoff.decline(job, refuse, job.deadline if is_call else None)
+
+    def _admit(self, job: RequestJob) -> None:
+        if job.id is not None:
+            job.inlet.open[job.id] = job
+        if job.request.monitor is not None:
+            self._report_progress(job)
+        if self._reporter is None and not self._layout.stock_peers:
+            self._reporter = self._session.loop.call_later(WORD_INTERVAL, self._send_word, {})
+        self._submit(job)
+
+    def _send_word(self, before: dict[RequestJob, None]) -> None:
+        """Tell callers of the calls that were in hand last time too, lest they ask again."""
+        loop = self._session.loop
+        held = dict.fromkeys(job for inlet in self._inlets for job in inlet.open.values())
+        if self._session.can_publish:
+            for job in held:
+                if job in before and loop.time() < job.awaited_until:
+                    self._note(job)
+        going_on = held and not self._session.closed
+        self._reporter = loop.call_later(WORD_INTERVAL, self._send_word, held) if going_on else None
+
+    def _report_progress(self, job: RequestJob) -> None:
+        request, loop = job.request, self._session.loop
+        if (
+            request.call_id
+            and request.reply_queue
+            and request.monitor
+            and loop.time() < job.awaited_until
+        ):
+            self._replier.notify(request.reply_queue, wire.progress_body(request.call_id))
+            job.monitor = loop.call_later(max(0.1, request.monitor / 3), self._report_progress, job)
+
+    def _bury(self, job: RequestJob, reason: str, traceback: str = "") -> None:
+        """It stays open until it is a dead letter, or a copy would be acknowledged as finished."""
+        if job.id is not None:
+            job.inlet.open[job.id] = job
+        self._settler.dead_letter(
+            job,
+            job.inlet.source.queue,
+            reason,
+            traceback,
+            lambda moved: self._remember(job, b"" if moved else None),
+        )
+
+    def _remember(self, job: RequestJob, reply: bytes | None) -> None:
+        self.close(job)
+        if job.id is not None:
+            job.inlet.ledger.record(job.id, reply, job.delivery.message.timestamp)
+
+    def _answer(self, job: RequestJob, reply: bytes) -> None:
+        request = job.request
+        if reply and request.call_id and request.reply_queue:
+            self._replier.reply(
+                job, request.call_id, request.reply_queue, reply, job.awaited_until + _REPLY_SLACK
+            )
+        else:
+            self._settler.ack(job.delivery)
+
+    def _refuse(self, job: RequestJob) -> None:
+        self._counters.unvouched += 1
+        if job.request.call_id is None:
+            self._bury(job, f"not run here: {_UNVOUCHED}")
+            return
+        # The first worker's reply may still come, so the caller gives it a while.
+        self._note(job, f"one worker did not run it, as {_UNVOUCHED}")
+        self._settler.ack(job.delivery)
+
+    def _malformed(self, inlet: Inlet, delivery: Delivery, error: _json.Malformed) -> None:
+        reason = failures.clip(f"malformed: {error}")
+        call_id, queue = wire.return_address(delivery.message, lambda _: self._unwrap(delivery))
+        if call_id and queue:
+            body = wire.failure_body(call_id, wire.refusal(InvalidArguments, reason))
+            self._replier.reply(Job(delivery), call_id, queue, body)
+        else:
+            self._settler.dead_letter(Job(delivery), inlet.source.queue, reason)
+
+    def _note(self, job: RequestJob, note: str | None = None, *, quarantined: bool = False) -> None:
+        request = job.request
+        # Only our own callers set this header. oslo.messaging's would crash on a note.
+        if job.delivery.message.header(header.DEADLINE) and request.call_id and request.reply_queue:
+            body = wire.progress_body(request.call_id, note, quarantined)
+            self._replier.notify(request.reply_queue, body)

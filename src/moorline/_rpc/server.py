@@ -1,0 +1,220 @@
+"""Runs a service's methods."""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Awaitable
+from dataclasses import replace
+from functools import partial
+
+from moorline._broker.consumer import Source
+from moorline._core import header
+from moorline._errors import RemoteError
+from moorline._handling.context import Context
+from moorline._handling.handoff import Handoff
+from moorline._handling.isolation import REFUSAL
+from moorline._handling.once import NotRun, Once, Work
+from moorline._handling.quarantine import Quarantine
+from moorline._handling.scheduler import Scheduler
+from moorline._handling.service import Service
+from moorline._handling.worker_context import Crew
+from moorline._rpc import dispatch, wire
+from moorline._rpc.admission import inbox_can_tell, is_repeated, sent_at
+from moorline._rpc.format import Layout
+from moorline._rpc.receiver import Inlet, Reception, RequestJob
+from moorline._transport.interface import Feature
+
+log = logging.getLogger("moorline")
+
+_WAIT_IN_SLOT = 0.1
+
+_ABANDONED = "a worker died, or lost the inbox, while it held this request, and may have run it"
+
+
+class Responder(Reception):
+    def __init__(self, service: Service, crew: Crew, layout: Layout) -> None:
+        dispatch.check_results(service)
+        super().__init__(crew.session, crew.settler, layout)
+        self.scheduler: Scheduler[RequestJob] = Scheduler(
+            service.name, service.intake.concurrency, self._start, lambda job: job.method.name
+        )
+        self._service = service
+        self._crew = crew
+
+    def guarded(self, source: Source) -> Source:
+        """A queue of requests, on a broker that lets this worker keep its promise about them."""
+        methods = (each for group in self._service.methods.values() for each in group)
+        if self._crew.inbox is not None or all(each.idempotent for each in methods):
+            return source
+        needs = {Feature.MARKS: "So serve with an inbox, or make every method idempotent"}
+        return replace(source, topology=replace(source.topology, needs=needs))
+
+    def open_inlet(self, source: Source, quarantine: Quarantine | None) -> Inlet:
+        inlet, crew = super().open_inlet(source, quarantine), self._crew
+        if source.queue == self._service.name and not self._layout.stock_peers:
+            inlet.handoff = Handoff(crew.session, crew.settler, crew.presence, source.queue)
+        return inlet
+
+    def drop_lost(self) -> None:
+        """Keep, within a bound, what the broker has taken back and no other worker may run."""
+        room = 2 * self._service.intake.prefetch
+        for job in self.scheduler.take_waiting(lambda job: not job.delivery.live):
+            if not job.method.idempotent and (room := room - 1) >= 0:
+                self.scheduler.submit(job)
+            else:
+                self.skip(job)
+
+    def hand_back_all(self) -> None:
+        for job in self.scheduler.take_waiting():
+            if job.method.idempotent and job.repeated:  # it stays in quarantine, if it is there
+                self.close(job)
+                job.delivery.receiver.requeue(job.delivery.tag)
+            else:
+                self.hand_back(job)
+
+    def hand_back(self, job: RequestJob) -> None:
+        """Give an unstarted request to other workers. Requeued, it would look as if run."""
+        self.close(job)
+        resend = job.method.idempotent or not self._layout.stock_peers
+        if job.inlet.source.private or job.deadline <= self._session.loop.time():
+            self._settler.ack(job.delivery)
+        elif self._layout.stock_peers and not job.delivery.live:
+            pass  # one of them has it by now
+        elif resend or self.begin(job):
+            # Otherwise this worker knows that it has not run, and passes on the right to run it.
+            may_have_run = job.method.idempotent or self._crew.inbox is not None
+            mark = {header.RESENT: (may_have_run and is_repeated(job.delivery)) or None}
+            queue = job.inlet.source.queue
+            self._settler.put_back(job, queue, mark, job.deadline, resend=resend)
+
+    def _prepare(self, job: RequestJob) -> bool:
+        job.method = dispatch.find(self._service, job.request)
+        return job.method.idempotent
+
+    def _submit(self, job: RequestJob) -> None:
+        if job.suspect or self._bind(job):
+            self.scheduler.submit(job)
+
+    def _bind(self, job: RequestJob) -> bool:
+        try:
+            job.arguments = dispatch.bind(job.method, job.request)
+        except RemoteError as refusal:
+            self.close(job)
+            self._decline(job, refusal)
+            return False
+        return True
+
+    def _can_vouch(self, job: RequestJob) -> bool:
+        inbox = self._crew.inbox
+        if inbox is None or job.id is None or job.inlet.source.private:
+            return super()._can_vouch(job)
+        return inbox_can_tell(job.delivery.message)
+
+    def _start(self, job: RequestJob) -> Awaitable[None]:
+        if job.suspect or self._replier.is_full or self._crew.isolation.suspects:
+            return self._run_in_turn(job)
+        return self._run(job)
+
+    async def _run_in_turn(self, job: RequestJob) -> None:
+        isolation = self._crew.isolation
+        await self._replier.wait_room()
+        if job.suspect:
+            if not await isolation.run(
+                self._session, job.delivery, partial(self._run_suspect, job)
+            ):
+                self.fail(job, wire.outcome_unknown(REFUSAL))
+            return
+        try:
+            if self._can_wait(job):  # but not for long in a slot, which a new call may need
+                async with asyncio.timeout(_WAIT_IN_SLOT):
+                    await isolation.wait()
+        except TimeoutError:
+            self.hand_back(job)
+        else:
+            await self._run(job)
+
+    def _can_wait(self, job: RequestJob) -> bool:
+        """A suspect may be waiting for a new call. Among stock servers, handing back can lose."""
+        if job.inlet.source.private or (self._layout.stock_peers and not job.method.idempotent):
+            return False
+        return job.request.call_id is None or (job.repeated and job.method.idempotent)
+
+    async def _run_suspect(self, job: RequestJob) -> None:
+        if self._bind(job):  # only now, since a type's validator can kill a worker too
+            await self._run(job)
+
+    async def _run(self, job: RequestJob) -> None:
+        if self._session.loop.time() >= job.deadline:
+            self.expire(job)
+            return
+        if self._layout.stock_peers and not job.method.idempotent:
+            await self._settler.wait_released()
+            if not self.begin(job):
+                return
+        signature, inbox = job.method.signature, self._crew.inbox
+        if signature.context_parameter is not None:
+            job.arguments[signature.context_parameter] = self._context(job)
+        try:
+            if inbox is None:
+                call = partial(signature.function, **job.arguments)
+                result, error = await self._crew.runner.run(signature, call)
+                self.finish(job, self._conclude(job, result, error))
+            else:
+                await self._run_once(job, inbox)
+        except BaseException:
+            self.close(job)
+            raise
+
+    async def _run_once(self, job: RequestJob, inbox: Once) -> None:
+        now, shared = self._session.loop.time, job.id is not None and not job.inlet.source.private
+        outcome = await inbox.once(
+            Work(
+                repr((job.inlet.source.queue, job.id)) if shared else None,
+                job.method.signature,
+                job.arguments,
+                job.method.idempotent,
+                partial(self._conclude, job),
+                lambda: now() < job.deadline and (job.begun or job.delivery.live),
+                job.deadline - now() if job.deadline < math.inf else None,
+                sent_at(job.delivery.message) if shared else None,
+                is_repeated(job.delivery),
+            )
+        )
+        if isinstance(outcome, bytes):
+            self.finish(job, outcome)
+        elif outcome is NotRun.ABANDONED:
+            self._counters.unvouched += 1
+            self.fail(job, wire.outcome_unknown(_ABANDONED))
+        elif outcome is NotRun.FORGOTTEN:
+            self.close(job)
+            self._refuse(job)
+        elif now() >= job.deadline:
+            self.expire(job)
+        else:  # its copy is with another worker, or on its way here
+            self.close(job)
+
+    def _conclude(self, job: RequestJob, result: object, error: BaseException | None) -> bytes:
+        """The reply. That of a cast is empty, or a failure that is kept for its dead letter."""
+        call_id = job.request.call_id
+        if error is not None:
+            name = job.method.signature.name
+            log.warning("%s failed on request %r", name, job.request.id, exc_info=error)
+            return wire.failure_body(call_id or "", dispatch.remote(error))
+        if call_id is None:
+            return b""
+        return dispatch.reply_with(
+            job.method, call_id, result, self._session.tuning.max_message_size
+        )
+
+    def _context(self, job: RequestJob) -> Context:
+        left = job.deadline - self._session.loop.time()
+        return Context(
+            id=job.request.id,
+            name=job.method.name,
+            bus=self._crew.bus,
+            headers=header.users(job.delivery.message.headers),
+            request_context=wire.context_of(job.request.fields),
+            redelivered=job.method.idempotent and job.repeated,
+            deadline=time.monotonic() + left if left < math.inf else None,
+        )

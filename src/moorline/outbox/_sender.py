@@ -1,0 +1,158 @@
+"""One relay's turn at the outbox: the rows in its hands, on their way to the broker.
+
+It touches no database. What it has finished with piles up in ``confirmed`` and ``set_aside``, for
+the relay to write down.
+"""
+
+import logging
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from moorline import _json
+from moorline._broker.ordered_publisher import Conveyor
+from moorline._broker.outgoing import Outgoing, cause_of
+from moorline._broker.session import Session
+from moorline._core import header
+from moorline._errors import (
+    InvalidMessage,
+    MoorlineError,
+    OutcomeUnknown,
+    Rejected,
+    TooLarge,
+    Undeliverable,
+)
+from moorline._events import topology
+from moorline._transport.interface import Message
+from moorline.outbox._store import Row
+
+log = logging.getLogger("moorline")
+
+# The lane must not retry by itself: each retry gives the other subscribers a copy.
+_ROUTE = replace(topology.ROUTE, name="outbox", retry_returned=None, retry_rejected=None)
+_MAX_PROBES = 100
+_as_headers = _json.converter(dict[str, str | int | bool], "headers")
+
+
+class Shift(Conveyor[Row]):
+    def __init__(
+        self,
+        session: Session,
+        max_pause: float,
+        wake: Callable[[], None],
+        complain: Callable[[str], None],
+    ) -> None:
+        super().__init__(session, _ROUTE, max_pause)
+        self.in_hand: dict[int, Row] = {}  # until the database knows what became of them
+        self.confirmed: list[int] = []
+        self.set_aside: list[tuple[Row, bool, str]] = []  # with whether it is parked, and why
+        self.unroutable: dict[str, Row] = {}  # for each such name, a row to try again
+        self.over = False  # the rows that wait for a subscriber are worth another try
+        self._wake = wake
+        self._complain = complain
+        self._withheld_keys: set[str] = set()  # that the database may not know of yet
+        self._sending = True
+        self._pauses["overflow"] = max_pause
+
+    def receive(self, rows: list[Row]) -> None:
+        """Take rows that were read after all earlier results had been written."""
+        for row in rows:
+            self.in_hand[row.id] = row
+            if row.behind or row.event_key in self._withheld_keys:
+                self._withhold(row, "an earlier event with its key waits for a subscriber")
+            else:
+                self._line.add(row)
+        self._withheld_keys = {
+            row.event_key for row, parked, _ in self.set_aside if row.event_key and not parked
+        }
+        self._pump()
+
+    def _send(self, row: Row) -> None:
+        self._publish(row, partial(self._landed, row))
+
+    def _publish(self, row: Row, done: Callable[[MoorlineError | None], None]) -> None:
+        session = self._session
+        try:
+            message = _message(row, session.tuning.name)
+            session.check_size(message.body)
+        except (InvalidMessage, TooLarge) as error:
+            done(error)
+            return
+        deadline = session.loop.time() + session.tuning.timeout
+        self._submit(row, Outgoing(message, deadline, done, row.require_subscriber))
+
+    def _conclude(self, row: Row, error: MoorlineError | None) -> None:
+        if error is None:
+            self._line.confirmed(row)
+            self.confirmed.append(row.id)
+        else:
+            self._failed(row, error)
+        self._wake()
+
+    def _failed(self, row: Row, error: MoorlineError) -> None:
+        cause = cause_of(error)
+        self._complain(str(cause))
+        if isinstance(cause, InvalidMessage | TooLarge):
+            log.error("parking outbox row %d, event %r: %s", row.id, row.name, cause)
+            self._line.parked(row)
+            self.set_aside.append((row, True, str(cause)))
+        elif isinstance(cause, Undeliverable):
+            for each in (row, *self._line.withheld(row)):
+                self._withhold(each, str(cause))
+            self.unroutable.setdefault(row.name, row)
+            if len(self.unroutable) > _MAX_PROBES:
+                self.unroutable.popitem()
+                self._later("overflow", self._start_over)
+            self._later("probes", self._probe)
+        else:
+            row.tried = row.tried or isinstance(error, Rejected | OutcomeUnknown)
+            self._try_again(row)
+            self.stopped = True
+            if not isinstance(cause, TimeoutError):  # which was pause enough
+                self._later("line", self._pump)
+
+    def _in_line(self, row: Row) -> bool:
+        return self.unroutable.get(row.name) is not row  # a probe is sent beside the line
+
+    def _withhold(self, row: Row, reason: str) -> None:
+        self.set_aside.append((row, False, reason))
+        if row.event_key is not None:
+            self._withheld_keys.add(row.event_key)
+
+    def _probe(self) -> None:
+        def done(row: Row, error: MoorlineError | None) -> None:
+            self._outgoing.pop(row, None)
+            if error is None or isinstance(error, Rejected):
+                self.confirmed += [row.id] if error is None else []
+                self._start_over()
+            else:
+                self._later("probes", self._probe)
+
+        for row in self.unroutable.values():
+            if row not in self._outgoing:
+                self._publish(row, partial(done, row))
+
+    def _start_over(self) -> None:
+        self.over = True
+        self._wake()
+
+
+def _message(row: Row, app_id: str) -> Message:
+    try:
+        headers = {} if row.headers is None else _as_headers(_json.decode(row.headers))
+    except _json.Malformed as error:
+        raise InvalidMessage(f"its stored headers are damaged: {error}") from None
+    if row.event_key is not None:
+        headers[header.KEY] = row.event_key
+    if row.tried:
+        headers[header.RESENT] = True
+    return Message(
+        topology.EXCHANGE.name,
+        row.name,
+        row.body,
+        row.message_id,
+        headers or None,
+        timestamp=row.created_at // 1000,
+        type=row.name,
+        app_id=app_id,
+    )
