@@ -40,7 +40,7 @@ from moorline._handling.dead_letters import DeadLetter
 from moorline._handling.service import Service
 from moorline._rpc import client
 from moorline._threads import hub
-from moorline._threads.loop_thread import HELD_UP, Portal
+from moorline._threads.loop_thread import HELD_UP, LoopThread
 
 if TYPE_CHECKING:
     from moorline import outbox as _outbox
@@ -66,23 +66,23 @@ def connect(url: str | None = None, **options: Unpack[Options]) -> Bus:
 def bus_of(context: Context) -> Bus:
     """The bus that a plain handler is served by, for calls and events of its own."""
     if context.bus._pid != os.getpid():  # the handler has forked
-        return Bus(context.bus._twin())
+        return Bus(context.bus._clone())
     loop = context.bus._loop
-    shared = hub.is_green() and hub.portal().loop is loop
-    return Bus(context.bus, hub.portal() if shared else Portal(loop, borrowed=True))
+    shared = hub.is_green() and hub.loop_thread().loop is loop
+    return Bus(context.bus, hub.loop_thread() if shared else LoopThread(loop, borrowed=True))
 
 
 class Bus:
     """As ``moorline.Bus``, whose methods say what each of these does."""
 
-    def __init__(self, core: _bus.Bus, portal: Portal | None = None) -> None:
+    def __init__(self, core: _bus.Bus, loop_thread: LoopThread | None = None) -> None:
         fork.check()
         self._own_core = core
-        self._portal = portal
-        self._borrowed = portal is not None
+        self._loop_thread = loop_thread
+        self._borrowed = loop_thread is not None
         self._lock, self._closing = threading.Lock(), threading.RLock()
         self._closed = False
-        self._shares = False  # under green threads, every bus has the same portal
+        self._shares = False  # under green threads, every bus has the same loop thread
         _buses.add(self)
 
     @property
@@ -155,7 +155,7 @@ class Bus:
 
     def health(self) -> Health:
         core = self._core
-        if self._portal is None or self._closed or self._portal.is_current:
+        if self._loop_thread is None or self._closed or self._loop_thread.is_current:
             return core.health()
         try:
             return self._run(lambda bus: _now(bus.health), _HEALTH_TIMEOUT)
@@ -167,8 +167,8 @@ class Bus:
         fork.check()
         if self._borrowed or self._closed:
             return
-        if self._portal is not None:
-            self._portal.check_thread()
+        if self._loop_thread is not None:
+            self._loop_thread.check_thread()
         with self._closing:
             try:
                 if not self._closed:
@@ -176,26 +176,26 @@ class Bus:
             finally:
                 self._closed = True
                 _running.discard(self)
-                if self._portal is not None and not self._shares:
-                    self._portal.close()
+                if self._loop_thread is not None and not self._shares:
+                    self._loop_thread.close()
 
     def _run(self, work: Callable[[_bus.Bus], Awaitable[R]], timeout: float | None = math.inf) -> R:
         core = self._core
-        if self._portal is None or self._closed:
+        if self._loop_thread is None or self._closed:
             with self._lock:
                 if self._closed:
                     raise BusClosed
-                if self._portal is None:
+                if self._loop_thread is None:
                     self._shares = hub.is_green()
-                    self._portal = hub.portal() if self._shares else Portal.start()
+                    self._loop_thread = hub.loop_thread() if self._shares else LoopThread.start()
                 _running.add(self)
-        return self._portal.run(lambda: work(core), timeout)
+        return self._loop_thread.run(lambda: work(core), timeout)
 
     def _start_afresh(self) -> None:
         # Collecting the parent's loop would close it, and so edit the parent's epoll set.
-        _inherited.append((self._own_core, self._portal))
-        self._own_core = self._own_core._twin()
-        self._portal, self._borrowed = None, False
+        _inherited.append((self._own_core, self._loop_thread))
+        self._own_core = self._own_core._clone()
+        self._loop_thread, self._borrowed = None, False
         self._lock, self._closing = threading.Lock(), threading.RLock()
 
 

@@ -79,7 +79,7 @@ def test_no_blocking_call_waits_for_ever_on_a_stuck_loop(moorline_broker, reques
     bus, released = moorline.blocking.connect(moorline_broker.url), threading.Event()
     bus.publish("e")
     request.getfixturevalue("impatient")
-    bus._portal.loop.call_soon_threadsafe(released.wait, 10)
+    bus._loop_thread.loop.call_soon_threadsafe(released.wait, 10)
     try:
         assert "held up" in str(bus.health().problems)
         for call in (bus.dead_letters("s").count, bus.close):
@@ -87,7 +87,7 @@ def test_no_blocking_call_waits_for_ever_on_a_stuck_loop(moorline_broker, reques
                 call()
     finally:
         released.set()
-    bus._portal._thread.join()
+    bus._loop_thread._thread.join()
 
 
 def test_slow_work_on_a_loop_that_turns_is_waited_for(moorline_blocking_bus, monkeypatch):
@@ -99,7 +99,7 @@ def test_slow_work_on_a_loop_that_turns_is_waited_for(moorline_blocking_bus, mon
 def test_a_call_through_the_oslo_driver_keeps_its_timeout_on_a_stuck_loop(fleet, monkeypatch):
     monkeypatch.setattr("moorline._threads.loop_thread._LATE", 0.05)
     client, released = fleet.client("plugin", "t", timeout=0.1), threading.Event()
-    hub.portal().loop.call_soon_threadsafe(released.wait, 10)
+    hub.loop_thread().loop.call_soon_threadsafe(released.wait, 10)
     with ThreadPoolExecutor(1) as pool:
         try:
             error = pool.submit(client.call, {}, "m").exception(5)

@@ -19,7 +19,7 @@ async def test_calls_subscriptions_and_reconnects_leave_everything_level(
     connect, proxy, proxy_url, raw, scale, monkeypatch
 ):
     monkeypatch.setattr("moorline._broker.backoff._PROVEN", 0)
-    monkeypatch.setattr(dedup.Ledger.__init__, "__defaults__", (100, 10**6))
+    monkeypatch.setattr(dedup.DedupCache.__init__, "__defaults__", (100, 10**6))
     monkeypatch.setattr("logging.Logger.isEnabledFor", lambda *_: False)  # pytest keeps records
     service, passing = moorline.Service("s", concurrency=4), moorline.Service("passing")
     service.method(lambda: None, name="m")

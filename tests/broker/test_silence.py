@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import moorline
-from moorline._broker.consumer import Source
-from moorline._broker.vigil import GHOST_TIME, Vigil
-from moorline._rpc.resend import Chase
+from moorline._broker.consumer import QueueSpec
+from moorline._broker.vigil import STALE_CONSUMER_TIME, Vigil
+from moorline._rpc.resend import CallResend
 from moorline._transport.interface import Fault, Message, Outcome, Queue, Topology
 from moorline.testing import Proxy, _network, eventually
 from tests.support.raw import Raw, dial, send
@@ -39,7 +39,9 @@ def counting(ran, worker, seconds=0.0, **options):
 
 
 @in_virtual_time
-async def test_a_worker_outranks_its_ghost_and_then_shares_again_with_no_call_failing(net, broker):
+async def test_a_worker_outranks_its_stale_consumer_and_then_shares_again_with_no_call_failing(
+    net, broker
+):
     ran = []
     async with (
         moorline.connect(URL, name="a") as a,
@@ -51,7 +53,7 @@ async def test_a_worker_outranks_its_ghost_and_then_shares_again_with_no_call_fa
         for connection in connections_of(net, "a"):
             connection.go_silent(60, heartbeats=False)
         await eventually(lambda: a.health().counters.reconnects == 2 and a.health())
-        until = asyncio.get_running_loop().time() + GHOST_TIME + 30
+        until = asyncio.get_running_loop().time() + STALE_CONSUMER_TIME + 30
         while asyncio.get_running_loop().time() < until:
             await in_batches(8, 8, lambda n: caller.client("s", timeout=5).call("work", n=n))
     workers = [worker for worker, _ in ran]
@@ -60,7 +62,7 @@ async def test_a_worker_outranks_its_ghost_and_then_shares_again_with_no_call_fa
 
 
 @in_virtual_time
-async def test_a_call_that_a_ghost_holds_is_asked_for_again(net, broker):
+async def test_a_call_that_a_stale_consumer_holds_is_sent_again(net, broker):
     ran = []
     async with (
         moorline.connect(URL, name="worker") as worker,
@@ -77,7 +79,7 @@ async def test_a_call_that_a_ghost_holds_is_asked_for_again(net, broker):
 async def test_a_slow_call_and_a_long_queue_cause_no_copy(net, broker):
     ran = []
     service = counting(ran, "worker", 20, idempotent=True)
-    service.intake = type(service.intake)(1, 2, None)
+    service.limits = type(service.limits)(1, 2, None)
     async with moorline.connect(URL, timeout=600) as bus, bus.serve(service):
         await in_batches(6, 6, lambda n: bus.client("s").call("work", n=n))
         counters = bus.health().counters
@@ -88,7 +90,7 @@ async def test_a_slow_call_and_a_long_queue_cause_no_copy(net, broker):
 async def test_a_restart_under_a_backlog_starts_no_storm_of_copies(net, broker):
     ran = []
     service = counting(ran, "worker", 2, idempotent=True)
-    service.intake = type(service.intake)(1, 2, None)
+    service.limits = type(service.limits)(1, 2, None)
     async with moorline.connect(URL, timeout=600) as bus, bus.serve(service), bus.serve(service):
         calls = asyncio.create_task(
             in_batches(300, 60, lambda n: bus.client("s").call("work", n=n))
@@ -224,12 +226,12 @@ def test_a_node_is_never_given_up_soon_after_it_answered(events):
 
 @given(st.lists(st.booleans(), max_size=60))
 def test_a_call_is_asked_for_again_only_well_after_it_was_seen_to_be_taken(steps):
-    chase, looks = Chase(), None
+    resend_state, looks = CallResend(), None
     for taken in steps:
         if taken:
-            chase.saw_taken()
+            resend_state.saw_taken()
             looks = 0
-        elif chase.look():
+        elif resend_state.look():
             assert looks is not None
             assert looks + 1 >= 4
             looks = None
@@ -343,14 +345,14 @@ async def test_a_worker_whose_publisher_alone_is_cut_off_moves_it_before_it_has_
 @in_virtual_time
 async def test_the_only_consumer_of_an_auto_delete_queue_does_not_step_down(net, broker):
     """It would have to cancel, and the queue would go with its messages."""
-    source = Source("q", Topology(queues=(Queue("q", auto_delete=True),)))
+    source = QueueSpec("q", Topology(queues=(Queue("q", auto_delete=True),)))
     async with moorline.connect(URL) as bus:
-        subscription = bus._opened[0].subscribe(source, lambda _: None, 1)
-        subscription.lull = cancelled = Mock(side_effect=nullcontext)
-        await subscription.wait_started()
+        consumer = bus._opened[0].consume(source, lambda _: None, 1)
+        consumer.quiesce = cancelled = Mock(side_effect=nullcontext)
+        await consumer.wait_started()
         net.connections[-1].go_silent(60, heartbeats=False)
         await asyncio.sleep(300)
         assert cancelled.call_count == 0
-        bus._opened[0].subscribe(source, lambda _: None, 1)
+        bus._opened[0].consume(source, lambda _: None, 1)
         await asyncio.sleep(300)
         assert cancelled.call_count == 1

@@ -119,7 +119,7 @@ async def test_a_broken_build_is_caught_on_a_real_cluster(tmp_path, build, fault
     (tmp_path / "sitecustomize.py").write_text(
         f"from tests.support.broken import {build.__name__} as build\n"
         "for patch in build(): patch.start()\n"
-        "from moorline._cli.drill import stage; stage._DRAIN = stage._RECOVERY = 20\n"
+        "from moorline._cli.drill import injector as i; i._DRAIN = i._RECOVERY = 20\n"
     )
     path = os.pathsep.join(map(str, (tmp_path, ROOT)))
     options = "--minutes=0.7", f"--faults={fault}", "--rate=200"

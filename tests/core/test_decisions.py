@@ -19,7 +19,7 @@ from moorline._broker.supervisor import Supervisor
 from moorline._broker.vigil import Vigil
 from moorline._core import versions
 from moorline._core.topics import matches
-from moorline._handling.dedup import Ledger
+from moorline._handling.dedup import DedupCache
 from moorline._handling.scheduler import Job, Scheduler
 from moorline._rpc import wire
 from moorline.testing import eventually
@@ -107,18 +107,18 @@ def test_retry_delays_stay_within_their_bounds(factor, attempt):
 
 
 @given(st.lists(st.tuples(st.sampled_from("abcdefgh"), st.binary(max_size=12))))
-def test_the_ledger_is_bounded_and_knows_when_it_has_forgotten(records):
-    ledger, everything = Ledger(max_entries=5, max_bytes=40), {}
+def test_the_dedup_cache_is_bounded_and_knows_when_it_has_forgotten(records):
+    dedup, everything = DedupCache(max_entries=5, max_bytes=40), {}
     for time, (key, reply) in enumerate(dict(records).items(), 1):
-        ledger.record(key, reply, time)
+        dedup.record(key, reply, time)
         everything[key] = reply
-        kept = {key: ledger.get(key) for key in everything if ledger.get(key) is not None}
+        kept = {key: dedup.get(key) for key in everything if dedup.get(key) is not None}
         assert kept.items() <= everything.items()
         assert len(kept) <= 5
         assert sum(map(len, kept.values())) <= 40
-        assert ledger.would_know(None) == (kept == everything)
-        assert all(key in kept for at, key in enumerate(everything, 1) if ledger.would_know(at))
-        assert ledger.would_know(time + 1)
+        assert dedup.would_know(None) == (kept == everything)
+        assert all(key in kept for at, key in enumerate(everything, 1) if dedup.would_know(at))
+        assert dedup.would_know(time + 1)
 
 
 @given(
@@ -211,4 +211,4 @@ def test_short_stalls_after_a_silence_do_not_keep_channels_in_doubt():
             abandoned.append(now)
             sender.reset_mock()
             lookout.begin(now)
-    assert (abandoned, vigil.is_wary(76)) == ([7], False)
+    assert (abandoned, vigil.is_recovering(76)) == ([7], False)

@@ -175,7 +175,7 @@ async def test_a_confirm_deletes_no_other_event_that_has_come_to_have_its_row(
     async with bus.relay(outbox) as relay:
         moorline_broker.block()
         outbox.add("e", 1)
-        await eventually(lambda: relay._shift and relay._shift.in_hand)
+        await eventually(lambda: relay._sender and relay._sender.in_hand)
         with db.begin() as connection:  # as after a failover to a replica that was behind
             change = sa.text("UPDATE moorline_outbox SET message_id = 'another', body = :body")
             connection.execute(change, {"body": b"2"})

@@ -171,7 +171,7 @@ async def test_a_watcher_that_is_not_read_keeps_nothing_on_the_broker(moorline_b
     async with moorline_bus.watch() as events:
         for n in range(1000, 1300):
             await moorline_bus.publish("e", n)
-        await eventually(lambda: events._subscription.received == 300, 5)
+        await eventually(lambda: events._consumer.received == 300, 5)
         assert await payloads(events, 250) == list(range(1050, 1300))
 
 

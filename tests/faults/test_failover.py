@@ -7,8 +7,8 @@ from contextlib import AsyncExitStack
 import pytest
 
 import moorline
-from moorline._broker.consumer import Source
-from moorline._broker.outgoing import Route
+from moorline._broker.consumer import QueueSpec
+from moorline._broker.outgoing import Destination
 from moorline._transport.interface import Binding, Exchange, Message, Queue, Topology
 from moorline._transport.memory_broker import Broker
 from moorline.testing import eventually
@@ -118,15 +118,15 @@ async def test_agents_that_lose_one_node_together_all_come_back(
             queue = Queue(f"updates.{number}", arguments, **kind)
             topology = Topology((fanout,), (queue,), (Binding(fanout.name, queue.name, ""),))
             hear = lambda _, number=number: heard.add(number)  # noqa: E731
-            await session.subscribe(Source(queue.name, topology), hear, 100).wait_started()
+            await session.consume(QueueSpec(queue.name, topology), hear, 100).wait_started()
             buses.append(bus)
         stack.push_async_callback(lambda: asyncio.gather(*(bus.close() for bus in buses)))
 
         node.kill()
         for bus in buses:
             await recovered(bus, 2)
-        route = Route("updates", Topology((fanout,)))
-        await session.send(route, Message("updates", "", b""), 30)
+        destination = Destination("updates", Topology((fanout,)))
+        await session.send(destination, Message("updates", "", b""), 30)
         await eventually(lambda: len(heard) == agents)
         assert (
             await asyncio.gather(*(bus.client("s").call("ping") for bus in buses[:5]))

@@ -7,7 +7,7 @@ import random
 import pytest
 
 from moorline import links
-from moorline._broker.outgoing import Route
+from moorline._broker.outgoing import Destination
 from moorline._transport.interface import Message
 from moorline.testing import Proxy, eventually
 from tests.support.matrix import sized
@@ -35,7 +35,7 @@ def wan_url(far_cluster, far_url, wan):
 
 
 def publish(bus, key, n):
-    return bus._link()[0].send(Route("test", None, 60, 60), Message("x", key, b"%d" % n), 60)
+    return bus._link()[0].send(Destination("test", None, 60, 60), Message("x", key, b"%d" % n), 60)
 
 
 @sized("size", (4, 8), (20, 50))

@@ -13,7 +13,7 @@ import moorline
 from moorline import links
 from moorline._broker import declarations
 from moorline._transport.interface import Binding, Message, Outcome
-from moorline.links._queue import QueueTurn
+from moorline.links._queue import QueueLeader
 from moorline.testing import Cluster, MemoryBroker, eventually
 from tests.conftest import BROKER_MESSAGE_LIMIT
 from tests.support.raw import Raw, send
@@ -222,14 +222,14 @@ async def test_a_ring_with_one_hop_by_the_plugin_delivers_once_to_each(
 async def test_a_link_that_crashes_or_is_refused_troubles_no_other(
     url, far_url, far, raw, monkeypatch, caplog
 ):
-    from_source, crashes = links._exchange.ExchangeTurn._source, [RuntimeError()]
+    from_source, crashes = links._exchange.ExchangeLeader._source, [RuntimeError()]
 
     def crashing(turn, wanted):
         if turn._link.name == "on purpose" and crashes:
             raise crashes.pop()
         return from_source(turn, wanted)
 
-    monkeypatch.setattr(links._exchange.ExchangeTurn, "_source", crashing)
+    monkeypatch.setattr(links._exchange.ExchangeLeader, "_source", crashing)
     alias = url.replace("127.0.0.1", "localhost")
     chosen = [
         between(url, far_url, name="on purpose"),
@@ -380,12 +380,12 @@ async def test_a_batch_that_came_out_short_takes_no_later_messages(
     async def wanted(*_):
         return next(sizes, 0)
 
-    async def take(*arguments, take=QueueTurn._take):
+    async def take(*arguments, take=QueueLeader._take):
         await take(*arguments)
         taken.set()
 
-    monkeypatch.setattr(QueueTurn, "_wanted", wanted)
-    monkeypatch.setattr(QueueTurn, "_take", take)
+    monkeypatch.setattr(QueueLeader, "_wanted", wanted)
+    monkeypatch.setattr(QueueLeader, "_take", take)
     await raw.declare(declarations.quorum("jobs"))
     await raw.publish("", "jobs", *numbered(2))
     sink = await Sink.on(await connect(moorline_broker.url), queue="jobs")

@@ -46,8 +46,8 @@ def test_a_file_loads_as_oslo_config_loads_it(nova, tmp_path):
     assert (repr(bus), settings.url.vhost) == ("Bus('c1:5671,c2:5672')", "nova")
     assert {host.password for host in settings.url.hosts} == {"p@ss$"}
     assert (settings.tuning.timeout, settings.tuning.heartbeat) == (180, 9)
-    assert (bus._layout.exchange, bus._layout.fleet.rabbit_quorum_queue) == ("nova", True)
-    assert moorline.connect(oslo_config=nova, oslo_exchange="x")._layout.exchange == "x"
+    assert (bus._rpc_format.exchange, bus._rpc_format.fleet.rabbit_quorum_queue) == ("nova", True)
+    assert moorline.connect(oslo_config=nova, oslo_exchange="x")._rpc_format.exchange == "x"
     assert (
         repr(moorline.connect(oslo_config=nova, oslo_transport="notifications")) == "Bus('c9:5672')"
     )

@@ -360,7 +360,7 @@ async def test_an_agent_recovers_when_the_broker_forgets_its_new_queues_and_says
     fleet, cluster, moorline_vhost, proxy, proxy_url, prefix, auto_delete, monkeypatch
 ):
     forgotten, findings = threading.Event(), []
-    look_again = consumer.Subscription._verify_later
+    look_again = consumer.Consumer._verify_later
 
     async def look_after_the_fault(*arguments):
         await eventually(forgotten.is_set, 60)
@@ -371,7 +371,7 @@ async def test_an_agent_recovers_when_the_broker_forgets_its_new_queues_and_says
             raise
 
     # However late the fault lands, the second looks follow it, and no periodic check comes first.
-    monkeypatch.setattr(consumer.Subscription, "_verify_later", look_after_the_fault)
+    monkeypatch.setattr(consumer.Consumer, "_verify_later", look_after_the_fault)
     monkeypatch.setattr("moorline._broker.checkups._VERIFY_AFTER", 3600)
     fleet.options = {"amqp_auto_delete": auto_delete}
     server = await to_thread(fleet.enter_context, serve(fleet, Held(), "agents", "a", proxy_url))

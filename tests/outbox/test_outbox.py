@@ -19,7 +19,7 @@ from sqlalchemy import orm
 from sqlalchemy.ext.asyncio import AsyncSession, async_scoped_session, async_sessionmaker
 
 import moorline
-from moorline._broker.send_window import Line
+from moorline._broker.send_window import SendWindow
 from moorline._database.engines import Database
 from moorline.outbox import Outbox, State, Suspend
 from moorline.outbox._store import Row
@@ -182,7 +182,7 @@ async def test_large_events_pass_a_few_at_a_time(bus, outbox, db, subscriber, mo
     add_all(outbox, db, (f"{n:1000}" for n in range(40)))
     async with bus.relay(outbox) as relay:
         while len(subscriber.got) < 40:
-            assert len(relay._shift.in_hand if relay._shift else ()) <= 3
+            assert len(relay._sender.in_hand if relay._sender else ()) <= 3
             await asyncio.sleep(0.001)
 
 
@@ -316,7 +316,7 @@ class TestSqlite:
 
 @given(st.lists(st.sampled_from([None, "a", "b"]), max_size=30), st.randoms())
 def test_whatever_fails_each_key_first_arrives_in_order(keys, chance):
-    line, flying, arrived = Line(), [], defaultdict(list)
+    line, flying, arrived = SendWindow(), [], defaultdict(list)
     unread = [Row(n, "", "", key, None, b"", False, 0) for n, key in enumerate(keys)]
     while True:
         if unread and (chance.random() < 0.5 or not flying):

@@ -84,9 +84,9 @@ async def test_what_was_committed_in_an_outage_arrives_and_a_repeat_keeps_its_id
                 ids[n] = id
     failures = []
     async with (await connect(proxy_url, wait=0, timeout=0.005)).relay(outbox) as failing:
-        await eventually(lambda: failing._shift)
-        complain = failing._shift._complain
-        failing._shift._complain = lambda error: (failures.append(error), complain(error))
+        await eventually(lambda: failing._sender)
+        complain = failing._sender._complain
+        failing._sender._complain = lambda error: (failures.append(error), complain(error))
         await eventually(lambda: len(failures) >= 100)
         status = await status_when(outbox, state="broker-down")
     assert (status.backlog, status.parked, "not connected" in status.last_error) == (100, 0, True)

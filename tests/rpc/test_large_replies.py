@@ -8,7 +8,7 @@ from moorline.testing import eventually
 MIB = 1024 * 1024
 
 
-async def test_a_full_send_buffer_slows_the_intake_and_drops_no_reply(
+async def test_a_full_send_buffer_slows_the_worker_and_drops_no_reply(
     bus, connect, proxy, proxy_url, monkeypatch
 ):
     monkeypatch.setattr("moorline._broker.publisher.MAX_PENDING_BYTES", 4 * MIB)
@@ -25,7 +25,7 @@ async def test_a_full_send_buffer_slows_the_intake_and_drops_no_reply(
         proxy.stall(to_client=False)
         calls = asyncio.gather(*(bus.client("s", timeout=20).call(large) for _ in range(16)))
         await eventually(lambda: worker.health().unconfirmed >= 3)
-        await eventually(lambda: worker._opened[0]._subscriptions[0].received == 17)
+        await eventually(lambda: worker._opened[0]._consumers[0].received == 17)
         held_at = len(ran)
         proxy.resume()
         assert [len(each) for each in await calls] == [MIB] * 16

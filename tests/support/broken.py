@@ -2,38 +2,38 @@
 
 from unittest.mock import patch
 
-from moorline._broker.consumer import Subscription
-from moorline._events.processor import Consumer
+from moorline._broker.consumer import Consumer
+from moorline._events.processor import EventProcessor
 from moorline._rpc.admission import Verdict
-from moorline._rpc.receiver import Reception
-from moorline._rpc.resend import Chase
+from moorline._rpc.receiver import RequestReceiver
+from moorline._rpc.resend import CallResend
 
 
 def early_acknowledgement():
-    deliver = Consumer.deliver
+    deliver = EventProcessor.deliver
 
     def acknowledging(self, delivery, **options):
         delivery.receiver.ack(delivery.tag)
         deliver(self, delivery, **options)
 
-    return [patch.object(Consumer, "deliver", acknowledging)]
+    return [patch.object(EventProcessor, "deliver", acknowledging)]
 
 
 def no_duplicate_check():
     return [
         patch("moorline._rpc.receiver.verdict", lambda **_: Verdict.RUN),
-        patch.object(Reception, "_is_copy", lambda *_: False),
+        patch.object(RequestReceiver, "_is_copy", lambda *_: False),
     ]
 
 
 def no_rebinding():
     async def nothing(*_): ...
 
-    return [patch.object(Subscription, name, nothing) for name in ("rebind", "_verify")]
+    return [patch.object(Consumer, name, nothing) for name in ("rebind", "_verify")]
 
 
 def no_asking_again():
-    return [patch.object(Chase, "look", lambda _: False)]
+    return [patch.object(CallResend, "look", lambda _: False)]
 
 
 #: Each with a fault that shows it, and a word of the guarantee that it breaks.

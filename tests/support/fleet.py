@@ -23,7 +23,7 @@ def transport_url(driver, url):
     return f"{scheme}://{','.join(f'guest:guest@{host}' for host in hosts)}{parts.path}"
 
 
-class Fleet(ExitStack):
+class FleetOptions(ExitStack):
     def __init__(self, url, processes):
         super().__init__()
         self.url, self.processes = url, processes
@@ -90,5 +90,5 @@ def fleet_fixture(url, processes, monkeypatch):
     # The queue manager looks up the leader of our process group, which may have exited.
     monkeypatch.setattr(os, "getpgrp", os.getpid)
     lockutils.set_defaults(str(processes.folder))
-    with Fleet(url, processes) as fleet:
+    with FleetOptions(url, processes) as fleet:
         yield fleet

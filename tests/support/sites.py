@@ -7,7 +7,7 @@ import pytest
 
 from moorline import links
 from moorline._broker import declarations
-from moorline._broker.consumer import Source
+from moorline._broker.consumer import QueueSpec
 from moorline._transport.interface import Binding, Exchange, Topology
 from moorline.testing import eventually
 
@@ -66,9 +66,9 @@ class Sink:
     @classmethod
     async def on(cls, bus, *keys, queue="sink", prefetch=1000):
         sink, bindings = cls(), tuple(Binding("x", queue, key) for key in keys)
-        source = Source(queue, Topology((X,), (declarations.quorum(queue),), bindings))
-        sink.subscription = bus._link()[0].subscribe(source, sink._take, prefetch)
-        await sink.subscription.wait_started()
+        source = QueueSpec(queue, Topology((X,), (declarations.quorum(queue),), bindings))
+        sink.consumer = bus._link()[0].consume(source, sink._take, prefetch)
+        await sink.consumer.wait_started()
         return sink
 
     def _take(self, delivery):

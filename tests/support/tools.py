@@ -74,4 +74,4 @@ async def memory_alarm(node):
 
 
 def receivers(bus):
-    return [each.receiver for each in bus._opened[0]._subscriptions]
+    return [each.receiver for each in bus._opened[0]._consumers]

@@ -3,7 +3,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from moorline import ConfigError, OutcomeUnknown
-from moorline._threads.loop_thread import Portal
+from moorline._threads.loop_thread import LoopThread
 from moorline._threads.mailbox import Mailbox
 from moorline.testing import eventually
 
@@ -21,36 +21,36 @@ async def test_callbacks_run_in_order_after_one_wake_up_even_if_one_raises(monke
     assert [type(each["exception"]) for each in errors] == [ZeroDivisionError]
 
 
-def test_closing_a_portal_leaves_no_thread_waiting():
+def test_closing_a_loop_thread_leaves_no_thread_waiting():
     async def nothing():
         pass
 
-    def call_until_closed(portal, calling):
+    def call_until_closed(loop_thread, calling):
         try:
             while True:
-                portal.run(nothing)
+                loop_thread.run(nothing)
                 calling.set()
         except (ConfigError, OutcomeUnknown) as error:
             return str(error)
 
     with ThreadPoolExecutor(16) as pool:
         for _ in range(50):
-            portal, calling = Portal(asyncio.new_event_loop()), threading.Event()
-            callers = [pool.submit(call_until_closed, portal, calling) for _ in range(16)]
+            loop_thread, calling = LoopThread(asyncio.new_event_loop()), threading.Event()
+            callers = [pool.submit(call_until_closed, loop_thread, calling) for _ in range(16)]
             calling.wait()
-            portal.close()
+            loop_thread.close()
             assert all("closed" in caller.result(30) for caller in callers)
 
 
 def test_work_that_ends_in_the_last_turn_of_the_loop_is_not_left_waiting():
-    portal, results = Portal(asyncio.new_event_loop()), []
+    loop_thread, results = LoopThread(asyncio.new_event_loop()), []
 
     async def last():
-        portal._stop()
+        loop_thread._stop()
         return "done"
 
-    caller = threading.Thread(target=lambda: results.append(portal.run(last)), daemon=True)
+    caller = threading.Thread(target=lambda: results.append(loop_thread.run(last)), daemon=True)
     caller.start()
     caller.join(30)
-    portal.close()
+    loop_thread.close()
     assert results == ["done"]

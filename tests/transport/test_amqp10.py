@@ -91,8 +91,8 @@ async def test_a_stopped_flow_costs_no_connection_and_drains_by_itself(
             await asyncio.to_thread(lambda: [outbox.add("e", n) for n in range(1, 1000)])
             await status_when(outbox, state="flow-stopped")
             if limit:
-                refusals, complain = [], relay._shift._complain
-                relay._shift._complain = lambda error: (refusals.append(error), complain(error))
+                refusals, complain = [], relay._sender._complain
+                relay._sender._complain = lambda error: (refusals.append(error), complain(error))
                 await eventually(lambda: len(refusals) >= 200)
             else:
                 assert "window is closed" in await eventually(lambda: bus.health().blocked)

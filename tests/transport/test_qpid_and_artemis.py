@@ -58,9 +58,9 @@ async def test_withheld_credit_is_waited_out_on_one_link(peer, connect, outbox):
         outbox.add("e", n, key=f"k{n % 30}")
     bus, failures = await connect(timeout=0.02), []
     async with bus.relay(outbox) as relay:
-        await eventually(lambda: relay._shift)
-        complain = relay._shift._complain
-        relay._shift._complain = lambda error: (failures.append(error), complain(error))
+        await eventually(lambda: relay._sender)
+        complain = relay._sender._complain
+        relay._sender._complain = lambda error: (failures.append(error), complain(error))
         await eventually(lambda: bus.health().blocked)
         opened, tried = peer.count.copy(), len(failures)
         await eventually(lambda: len(failures) >= tried + 200)
@@ -149,7 +149,7 @@ async def test_forced_detaches_lose_nothing_and_cost_no_connection(peer, bus):
 async def test_a_retry_is_a_delivery_time_and_the_last_failure_a_dead_letter(peer, bus):
     peer.create("moorline.events.s.fail", exchange=EVENTS, pattern="order.*")
     service, attempts = moorline.Service("s"), []
-    peer._route = routed = Mock(wraps=peer._route)
+    peer._destination = routed = Mock(wraps=peer._destination)
 
     @service.on("order.*", retry=moorline.Retry(attempts=3, delay=0.1))
     def fail(context: moorline.Context):

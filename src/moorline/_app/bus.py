@@ -1,4 +1,4 @@
-"""The asyncio front door."""
+"""The asyncio API: calls, events, serving and closing."""
 
 import asyncio
 import os
@@ -15,14 +15,14 @@ from moorline._core.settings import Settings
 from moorline._core.topics import check_name, check_pattern
 from moorline._errors import BusClosed, ConfigError
 from moorline._events import wire
-from moorline._events.format import Dialect
+from moorline._events.format import EventFormat
 from moorline._events.watch import Watch
 from moorline._handling.dead_letters import DeadLetters
 from moorline._handling.isolation import Isolation
 from moorline._handling.service import Service
 from moorline._rpc.caller import Caller
 from moorline._rpc.client import Client, ClientOptions
-from moorline._rpc.format import Layout
+from moorline._rpc.format import RpcFormat
 
 if TYPE_CHECKING:
     from moorline._database.engines import Target
@@ -33,9 +33,11 @@ if TYPE_CHECKING:
 class Bus:
     """Belongs to the event loop that first uses it. For threads, use ``moorline.blocking``."""
 
-    def __init__(self, settings: Settings, layout: Layout, dialect: Dialect) -> None:
-        self._layout = layout
-        self._dialect = dialect
+    def __init__(
+        self, settings: Settings, rpc_format: RpcFormat, event_format: EventFormat
+    ) -> None:
+        self._rpc_format = rpc_format
+        self._event_format = event_format
         self._settings = settings
         self._outlasts_hold = 0 < settings.tuning.resubscribe_wait <= settings.tuning.timeout
         self._opened: tuple[Session, Caller] | None = None
@@ -60,7 +62,7 @@ class Bus:
         except BaseException:
             await self.close()
             raise
-        if not self._layout.stock_peers:
+        if not self._rpc_format.stock_peers:
             session.hold.start()  # by its first event, the broker may have come back empty
         return self
 
@@ -93,17 +95,17 @@ class Bus:
         message = wire.to_message(
             name, payload, id=id, key=key, headers=headers, app_id=tuning.name
         )
-        addressed = self._dialect.address(message, priority)
+        addressed = self._event_format.address(message, priority)
         for _, each in addressed:
             session.check_size(each.body)
         left = tuning.timeout if timeout is None else seconds("timeout", timeout)
         deadline = session.loop.time() + left if len(addressed) > 1 else None
         outlasts = timeout is None and self._outlasts_hold
-        for route, each in addressed:
+        for destination, each in addressed:
             if deadline is not None:
                 left = deadline - session.loop.time()
             sending = session.send(
-                route, each, left, mandatory=require_subscriber, outlasts_hold=outlasts
+                destination, each, left, mandatory=require_subscriber, outlasts_hold=outlasts
             )
             await (sending if hooks.tracer is None else hooks.traced(sending, each, "publish"))
         return str(message.message_id)
@@ -121,7 +123,7 @@ class Bus:
         With ``server``, this worker also gets the requests addressed to that name. ``inbox`` is an
         ``Inbox`` or a database URL that the service's workers share.
         """
-        return Worker(self, self._enrol, service, server, grace, inbox)
+        return Worker(self, self._register, service, server, grace, inbox)
 
     def relay(self, outbox: "Outbox", *, lease: float = 5.0, max_pause: float = 30.0) -> "Relay":
         """An async context manager that publishes the outbox's events while it is entered.
@@ -131,15 +133,17 @@ class Bus:
         """
         from moorline.outbox import Relay  # it needs an extra
 
-        if not self._dialect.routes_by_name:
+        if not self._event_format.routes_by_name:
             raise ConfigError(
                 "a relay publishes moorline's own events: use a bus without oslo_config"
             )
-        return Relay(self._enrol, outbox, lease, max_pause)
+        return Relay(self._register, outbox, lease, max_pause)
 
     def watch(self, *patterns: str) -> Watch:
         """An async context manager and iterator over matching events, by default all of them."""
-        return Watch(self._link()[0], self._dialect, tuple(map(check_pattern, patterns or ("#",))))
+        return Watch(
+            self._link()[0], self._event_format, tuple(map(check_pattern, patterns or ("#",)))
+        )
 
     def dead_letters(self, service: str) -> DeadLetters:
         return DeadLetters(self._link()[0], check_name("service", service))
@@ -182,8 +186,8 @@ class Bus:
             return seconds("timeout", given)
         return self._settings.tuning.timeout + (2 * GRACE if self._outlasts_hold else 0)
 
-    def _twin(self) -> "Bus":
-        return Bus(self._settings, self._layout, self._dialect)
+    def _clone(self) -> "Bus":
+        return Bus(self._settings, self._rpc_format, self._event_format)
 
     @property
     def _loop(self) -> asyncio.AbstractEventLoop:
@@ -195,7 +199,7 @@ class Bus:
             raise BusClosed
         if self._opened is None:
             session = Session(self._settings)
-            self._opened, self._pid = (session, Caller(session, self._layout)), os.getpid()
+            self._opened, self._pid = (session, Caller(session, self._rpc_format)), os.getpid()
         elif self._opened[0].loop is not asyncio.get_running_loop() or self._pid != os.getpid():
             raise ConfigError(
                 "this bus belongs to another event loop or process. Connect again here, or use "
@@ -203,7 +207,7 @@ class Bus:
             )
         return self._opened
 
-    def _enrol(self, worker: "Worker | Relay") -> Session:
+    def _register(self, worker: "Worker | Relay") -> Session:
         if self._closing is not None:  # nobody would drain it
             raise BusClosed
         session, _ = self._link()

@@ -4,8 +4,8 @@ from typing import Unpack
 
 from moorline._app.bus import Bus
 from moorline._core.settings import Options, load_settings
-from moorline._events.format import Dialect
-from moorline._rpc.format import Layout
+from moorline._events.format import EventFormat
+from moorline._rpc.format import RpcFormat
 from moorline._transport import dialler
 
 
@@ -21,4 +21,4 @@ def connect(url: str | None = None, **options: Unpack[Options]) -> Bus:
         return Bus(*configure(files, url, options))
     settings = load_settings(url, options)
     dialler(settings.url.scheme)  # which may need one too, and says so now
-    return Bus(settings, Layout(settings.tuning), Dialect())
+    return Bus(settings, RpcFormat(settings.tuning), EventFormat())

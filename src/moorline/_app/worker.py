@@ -10,20 +10,20 @@ from typing import TYPE_CHECKING, Any, Self
 
 from moorline._broker import supervisor
 from moorline._broker.connector import CLOSE_TIMEOUT
-from moorline._broker.consumer import Source, Subscription
+from moorline._broker.consumer import Consumer, QueueSpec
 from moorline._broker.session import Session
 from moorline._core.numbers import seconds
 from moorline._core.topics import check_name
 from moorline._errors import ConfigError
-from moorline._events.processor import Consumer
-from moorline._handling.acknowledger import Settler
+from moorline._events.processor import EventProcessor
+from moorline._handling.acknowledger import Acknowledger
 from moorline._handling.presence import Presence
 from moorline._handling.quarantine import Quarantine
 from moorline._handling.runner import Runner
-from moorline._handling.service import Intake, Service
-from moorline._handling.worker_context import Crew
+from moorline._handling.service import ConsumerLimits, Service
+from moorline._handling.worker_context import WorkerContext
 from moorline._rpc.format import routing_key
-from moorline._rpc.server import Responder
+from moorline._rpc.server import RpcServer
 from moorline._transport.interface import Delivery
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ class Worker:
     def __init__(
         self,
         bus: "Bus",
-        enrol: Callable[["Worker"], Session],
+        register: Callable[["Worker"], Session],
         service: Service,
         server: str | None,
         grace: float,
@@ -64,19 +64,19 @@ class Worker:
             raise ConfigError(f"{service.name} has no methods and no event handlers to serve")
         self.service = service
         self._bus = bus
-        self._enrol = enrol
+        self._register = register
         self._inbox = inbox
         self._server = None if server is None else check_name("server", server)
         self._grace = grace and seconds("grace", grace)
-        self._parts: list[Responder | Consumer] = []
-        self._subscriptions: list[Subscription] = []
-        self._life: asyncio.Task[BaseException | None] | None = None
+        self._parts: list[RpcServer | EventProcessor] = []
+        self._consumers: list[Consumer] = []
+        self._task: asyncio.Task[BaseException | None] | None = None
         self._serving = False
         self._asked_to_stop = asyncio.Event()
 
     @property
     def stopped(self) -> bool:
-        return self._life is not None and self._life.done()
+        return self._task is not None and self._task.done()
 
     @property
     def trouble(self) -> str | None:
@@ -86,15 +86,15 @@ class Worker:
         return None if self.stopped else f"{self.service.name} is starting or stopping"
 
     async def __aenter__(self) -> Self:
-        if self._life is not None:
+        if self._task is not None:
             raise ConfigError("this worker has been started already: call serve() again")
-        self._session = self._enrol(self)
-        self._settler = Settler(self._session, self.service.name)
+        self._session = self._register(self)
+        self._acknowledger = Acknowledger(self._session, self.service.name)
         self._runner = Runner(self.service.name, self._session.counters)
         ready: asyncio.Future[None] = self._session.loop.create_future()
-        self._life = asyncio.create_task(self._live(ready), name=f"moorline {self.service.name}")
+        self._task = asyncio.create_task(self._live(ready), name=f"moorline {self.service.name}")
         try:
-            either: list[asyncio.Future[Any]] = [ready, self._life]
+            either: list[asyncio.Future[Any]] = [ready, self._task]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         finally:
             if not ready.done():
@@ -108,20 +108,20 @@ class Worker:
 
     async def stop(self) -> None:
         """Drain and stop. Cancelling this cuts the grace period short. A second call only waits."""
-        if self._life is None:
+        if self._task is None:
             return
         first = not self._asked_to_stop.is_set()
         self._asked_to_stop.set()
         if first and not self._serving:
-            self._life.cancel()
-        await supervisor.join(self._life)
-        if first and not self._life.cancelled() and (error := self._life.result()) is not None:
+            self._task.cancel()
+        await supervisor.join(self._task)
+        if first and not self._task.cancelled() and (error := self._task.result()) is not None:
             raise error
 
     def _on_stopped(self, callback: Callable[[], object]) -> None:
         """For a worker that has started: it can end without being asked to."""
-        assert self._life is not None
-        self._life.add_done_callback(lambda _: callback())
+        assert self._task is not None
+        self._task.add_done_callback(lambda _: callback())
 
     async def _live(self, ready: asyncio.Future[None]) -> BaseException | None:
         """One task from start to end, as a lifespan's context variables and task groups need."""
@@ -130,11 +130,11 @@ class Worker:
             async with AsyncExitStack() as stack:
                 if self.service.lifespan is not None:
                     await stack.enter_async_context(self.service.lifespan(self._bus))
-                crew = await self._assemble(stack)
+                worker = await self._assemble(stack)
                 stack.push_async_callback(self._drain)
-                await self._subscribe(crew, stack)
-                for subscription in self._subscriptions:
-                    await self._session.wait_started(subscription, self._session.start_timeout)
+                await self._subscribe(worker, stack)
+                for consumer in self._consumers:
+                    await self._session.wait_started(consumer, self._session.start_timeout)
                 log.info("serving %s", self.service.name)
                 checks[:] = [each for each in checks if each != failed]
                 self._serving = True
@@ -147,8 +147,8 @@ class Worker:
             return error
         return None
 
-    async def _assemble(self, stack: AsyncExitStack) -> Crew:
-        runner, clerk = self._runner, None
+    async def _assemble(self, stack: AsyncExitStack) -> WorkerContext:
+        runner, inbox_processor = self._runner, None
         stack.callback(runner.close)
         handlers = self.service.signatures
         for handler in handlers:
@@ -158,78 +158,88 @@ class Worker:
                     f"{handler.name} takes the inbox's transaction: serve it with an inbox"
                 )
         if self._inbox is not None:
-            from moorline.inbox._processor import Clerk  # it needs an extra
+            from moorline.inbox._processor import InboxProcessor  # it needs an extra
 
-            clerk = Clerk(self._inbox, self._session, runner, handlers)
-            await stack.enter_async_context(clerk)
+            inbox_processor = InboxProcessor(self._inbox, self._session, runner, handlers)
+            await stack.enter_async_context(inbox_processor)
         presence = Presence(self._session, self.service.name)
         stack.push_async_callback(presence.leave)
-        return Crew(
-            self._bus, self._session, runner, self._settler, self._bus._isolation, presence, clerk
+        return WorkerContext(
+            self._bus,
+            self._session,
+            runner,
+            self._acknowledger,
+            self._bus._isolation,
+            presence,
+            inbox_processor,
         )
 
-    async def _subscribe(self, crew: Crew, stack: AsyncExitStack) -> None:
-        service, settler, layout = self.service, self._settler, self._bus._layout
-        quarantines: dict[str | None, Quarantine] = {None: Quarantine(service.name, settler)}
+    async def _subscribe(self, worker: WorkerContext, stack: AsyncExitStack) -> None:
+        service, acknowledger, rpc_format = self.service, self._acknowledger, self._bus._rpc_format
+        quarantines: dict[str | None, Quarantine] = {None: Quarantine(service.name, acknowledger)}
         if self._server is not None:
             name = routing_key(service.name, self._server)
-            quarantines[self._server] = Quarantine(name, settler)
+            quarantines[self._server] = Quarantine(name, acknowledger)
 
         # Building these checks the handlers, which must pass before anything is declared.
-        consumers = [
-            Consumer(service.name, handler, crew, self._bus._dialect, quarantines[None])
+        processors = [
+            EventProcessor(
+                service.name, handler, worker, self._bus._event_format, quarantines[None]
+            )
             for handler in service.handlers.values()
         ]
-        self._parts += consumers
-        if responder := Responder(service, crew, layout) if service.methods else None:
-            self._parts.append(responder)
-            stack.push_async_callback(responder.stop)
-        await crew.presence.join()
-        if responder:
+        self._parts += processors
+        if rpc_server := RpcServer(service, worker, rpc_format) if service.methods else None:
+            self._parts.append(rpc_server)
+            stack.push_async_callback(rpc_server.stop)
+        await worker.presence.join()
+        if rpc_server:
             reruns = any(each.idempotent for group in service.methods.values() for each in group)
-            inlets = [
-                responder.open_inlet(
-                    responder.guarded(layout.requests(service.name, server)), q if reruns else None
+            request_queues = [
+                rpc_server.add_queue(
+                    rpc_server.guarded(rpc_format.requests(service.name, server)),
+                    q if reruns else None,
                 )
                 for server, q in quarantines.items()
             ]
-            for inlet in (*inlets, responder.open_inlet(layout.broadcasts(service.name), None)):
-                deliver = partial(responder.deliver, inlet)
+            for request_queue in (
+                *request_queues,
+                rpc_server.add_queue(rpc_format.broadcasts(service.name), None),
+            ):
+                deliver = partial(rpc_server.deliver, request_queue)
                 # Among stock servers a request is acknowledged as it starts, so some always wait.
-                reads_ahead = layout.stock_peers or inlet.source.private
-                intake = service.intake if reads_ahead else service.intake.without_waiting()
-                self._feed(responder, inlet.source, deliver, intake)
-        for each in consumers:
-            self._feed(each, each.source, each.deliver, each.intake)
-        crew.isolation.schedulers.update(part.scheduler for part in self._parts)
+                reads_ahead = rpc_format.stock_peers or request_queue.source.private
+                limits = service.limits if reads_ahead else service.limits.without_waiting()
+                self._feed(rpc_server, request_queue.source, deliver, limits)
+        for each in processors:
+            self._feed(each, each.source, each.deliver, each.limits)
+        worker.isolation.schedulers.update(part.scheduler for part in self._parts)
         timeouts = [
-            service.intake.consumer_timeout,
-            *(c.intake.consumer_timeout for c in consumers),
+            service.limits.consumer_timeout,
+            *(c.limits.consumer_timeout for c in processors),
         ]
-        one_at_a_time = Intake(1, 1, max(filter(None, timeouts), default=None))
+        one_at_a_time = ConsumerLimits(1, 1, max(filter(None, timeouts), default=None))
         for quarantine in quarantines.values():
             if quarantine.takers:
                 self._consume(quarantine.source, quarantine.deliver, one_at_a_time)
 
     def _feed(
         self,
-        part: Responder | Consumer,
-        source: Source,
+        part: RpcServer | EventProcessor,
+        source: QueueSpec,
         deliver: Callable[[Delivery], None],
-        intake: Intake,
+        limits: ConsumerLimits,
     ) -> None:
-        subscription = self._consume(source, deliver, intake)
-        subscription.lull = partial(part.lull, subscription)
+        consumer = self._consume(source, deliver, limits)
+        consumer.quiesce = partial(part.quiesce, consumer)
 
     def _consume(
-        self, source: Source, deliver: Callable[[Delivery], None], intake: Intake
-    ) -> Subscription:
-        subscription = self._session.subscribe(
-            source, deliver, intake.prefetch, intake.consumer_timeout
-        )
-        subscription.on_lost = self._drop_lost
-        self._subscriptions.append(subscription)
-        return subscription
+        self, source: QueueSpec, deliver: Callable[[Delivery], None], limits: ConsumerLimits
+    ) -> Consumer:
+        consumer = self._session.consume(source, deliver, limits.prefetch, limits.consumer_timeout)
+        consumer.on_lost = self._drop_lost
+        self._consumers.append(consumer)
+        return consumer
 
     def _drop_lost(self) -> None:
         for part in self._parts:
@@ -240,8 +250,8 @@ class Worker:
         try:
             for part in self._parts:
                 part.scheduler.pause()
-            with self._settler.withholding():
-                await asyncio.gather(*(each.cancel() for each in self._subscriptions))
+            with self._acknowledger.withholding():
+                await asyncio.gather(*(each.cancel() for each in self._consumers))
             for part in self._parts:
                 part.hand_back_all()
             await self._wait_handlers(deadline - self._session.loop.time())
@@ -256,7 +266,7 @@ class Worker:
                 for task in unfinished:
                     task.cancel()
                 await self._wait_handlers(CLOSE_TIMEOUT)
-            await asyncio.gather(*(each.close() for each in self._subscriptions))
+            await asyncio.gather(*(each.close() for each in self._consumers))
 
     def _handlers(self) -> list[asyncio.Task[Any]]:
         return [task for part in self._parts for task in part.scheduler.running.values()]
@@ -268,4 +278,4 @@ class Worker:
     async def _wait_settled(self, deadline: float) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout_at(deadline):
-                await self._settler.wait_idle()
+                await self._acknowledger.wait_idle()

@@ -15,7 +15,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from moorline._broker.connector import OPERATION_TIMEOUT, Connector
-from moorline._broker.consumer import UNTOLD, Subscription
+from moorline._broker.consumer import UNTOLD, Consumer
 from moorline._transport.interface import Connection, Fault, NotFound
 
 _PROBE_AFTER, _VERIFY_AFTER = 1.0, 3.0  # seconds of quiet
@@ -64,52 +64,50 @@ class Checkups:
     def __init__(
         self,
         consuming: Connector,
-        subscriptions: Callable[[], list[Subscription]],
+        subscriptions: Callable[[], list[Consumer]],
         publishing: Connector,
         is_sending: Callable[[], bool],
     ) -> None:
-        self._consuming, self._subscriptions = consuming, subscriptions
+        self._consuming, self._consumers = consuming, subscriptions
         self._publishing, self._is_sending = publishing, is_sending
         self._vigil = consuming.vigil
         self._now = asyncio.get_running_loop().time
 
     async def probe(self) -> None:
-        vigil, lull = self._vigil, Lull(_PROBE_AFTER, _PROBE_PERIOD)
+        vigil, quiesce = self._vigil, Lull(_PROBE_AFTER, _PROBE_PERIOD)
         while True:
             await asyncio.sleep(vigil.interval)
-            if (count := self._received()) != lull.count:
+            if (count := self._received()) != quiesce.count:
                 vigil.heard(self._now())
-            due = lull.passed(vigil.interval / vigil.scale, count)
+            due = quiesce.passed(vigil.interval / vigil.scale, count)
             connection = self._consuming.connection
-            queues = (each.source.queue for each in self._subscriptions() if each.can_be_probed)
+            queues = (each.source.queue for each in self._consumers() if each.can_be_probed)
             if due and connection and connection.manages and (queue := next(queues, None)):
                 await self._probe_nodes(queue, count)
-                lull.looked()
+                quiesce.looked()
 
     async def verify(self) -> None:
-        watched: dict[Subscription, tuple[Lull, Doubt]] = {}
+        watched: dict[Consumer, tuple[Lull, Doubt]] = {}
         while True:
             await asyncio.sleep(self._vigil.interval)
             watched = {
                 each: watched.get(each) or (Lull(_VERIFY_AFTER, _VERIFY_PERIOD), Doubt())
-                for each in self._subscriptions()
+                for each in self._consumers()
             }
-            for each, (lull, doubt) in watched.items():
-                if lull.passed(self._vigil.interval, each.received) and not each.trouble:
+            for each, (quiesce, doubt) in watched.items():
+                if quiesce.passed(self._vigil.interval, each.received) and not each.trouble:
                     with suppress(Fault, TimeoutError):
                         await self._verify(each, doubt)
-                        lull.looked()
+                        quiesce.looked()
 
-    async def _verify(self, subscription: Subscription, doubt: Doubt) -> None:
+    async def _verify(self, consumer: Consumer, doubt: Doubt) -> None:
         """RabbitMQ 3.10 can move a consumer back onto the queue that it is deleting."""
-        connection, receiver = self._consuming.connection, subscription.receiver
+        connection, receiver = self._consuming.connection, consumer.receiver
         if connection is None or receiver is None or not connection.manages:
             return
         try:
             async with asyncio.timeout(OPERATION_TIMEOUT):
-                unknown = subscription.seems_unknown_to(
-                    await connection.inspect(subscription.address)
-                )
+                unknown = consumer.seems_unknown_to(await connection.inspect(consumer.address))
         except NotFound:
             receiver.abandon(NotFound(UNTOLD))
             return
@@ -118,8 +116,8 @@ class Checkups:
         sign = (receiver, receiver.received) if unknown else None
         if doubt.lasted(self._now(), sign) >= _DOUBT * self._vigil.scale:
             receiver.abandon(Fault("the queue does not seem to know of this consumer"))
-        elif subscription.source.rebind:
-            await subscription.rebind()
+        elif consumer.source.rebind:
+            await consumer.rebind()
 
     async def _probe_nodes(self, queue: str, count: int) -> None:
         probes = [self._probe(self._consuming, queue, lambda: self._received() != count)]
@@ -148,7 +146,7 @@ class Checkups:
             await asyncio.gather(*tries, return_exceptions=True)
 
     def _received(self) -> int:
-        return sum(each.received for each in self._subscriptions())
+        return sum(each.received for each in self._consumers())
 
 
 async def _join(connection: Connection, queue: str) -> None:

@@ -151,7 +151,7 @@ class Connector:
 
     async def _dial_round(self) -> tuple[Host, Connection] | None:
         timeout, refused = self._settings.tuning.connect_timeout, False
-        if self.vigil.is_wary(self._now()) and not self._failures.keys() >= set(self._hosts):
+        if self.vigil.is_recovering(self._now()) and not self._failures.keys() >= set(self._hosts):
             timeout = min(timeout, self.vigil.brief)  # the next may be the one that has hung
         async with aclosing(self._nodes.round(self._blame)) as nodes:
             async for node in nodes:

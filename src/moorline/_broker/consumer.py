@@ -5,8 +5,8 @@ what survives a broker that is still cleaning up after a dead node. After a loss
 first and the topology is verified afterwards, since declaring can be slow on a damaged cluster.
 Nothing is ever deleted as a repair.
 
-After a silence the broker may still believe in our last consumer, and would give that ghost every
-other message. So the new one outranks it, until the ghost must have gone.
+After a silence the broker may still believe in our last consumer, and would give that stale one
+every other message. So the new one has a higher priority, until the stale one must have gone.
 """
 
 import asyncio
@@ -20,7 +20,7 @@ from datetime import UTC, datetime, timedelta
 from moorline._broker import supervisor
 from moorline._broker.backoff import Backoff
 from moorline._broker.connector import CLOSE_TIMEOUT, OPERATION_TIMEOUT, Connector
-from moorline._broker.vigil import GHOST_TIME
+from moorline._broker.vigil import STALE_CONSUMER_TIME
 from moorline._errors import ConfigError
 from moorline._transport.interface import (
     Cancelled,
@@ -48,7 +48,7 @@ _DELETING, _DELETING_POLL = 2.0, 0.05
 
 
 @dataclass(frozen=True, slots=True)
-class Source:
+class QueueSpec:
     """A queue to consume, with all that must exist for messages to reach it."""
 
     queue: str
@@ -59,7 +59,7 @@ class Source:
     rebind: bool = False  # when it goes quiet, in case its bindings were deleted
     probe: bool = False  # as with a private queue, a passing consumer does no harm
     #: Gives it a new name. On RabbitMQ 4, that of a classic queue is stuck while its node is down.
-    rename: "Callable[[], Source] | None" = None
+    rename: "Callable[[], QueueSpec] | None" = None
 
     @property
     def is_transient(self) -> bool:
@@ -69,7 +69,7 @@ class Source:
         """The value that the queue is declared with."""
         return next(q.arguments.get(argument) for q in self.topology.queues if q.name == self.queue)
 
-    def with_consumer_timeout(self, seconds: float) -> "Source":
+    def with_consumer_timeout(self, seconds: float) -> "QueueSpec":
         """RabbitMQ 3.12 to 4.2 read it from the queue, as first declared, and not the consumer."""
         timeout = {"x-consumer-timeout": round(seconds * 1000)}
         queues = tuple(
@@ -81,11 +81,11 @@ class Source:
         return replace(self, topology=replace(self.topology, queues=queues))
 
 
-class Subscription:
+class Consumer:
     def __init__(
         self,
         connector: Connector,
-        source: Source,
+        source: QueueSpec,
         deliver: Callable[[Delivery], None],
         prefetch: int,
         consumer_timeout: float | None = None,
@@ -99,7 +99,7 @@ class Subscription:
         self.on_rebuilt: Callable[[], None] = lambda: None  # the queue had gone, with its messages
         self.on_ended: Callable[[], None] = lambda: None
         #: Entered while the consumer is cancelled.
-        self.lull: Callable[[], AbstractAsyncContextManager[object]] = nullcontext
+        self.quiesce: Callable[[], AbstractAsyncContextManager[object]] = nullcontext
         self.is_awaited: Callable[[], bool] = lambda: True
         self.ended = False
         self._connector = connector
@@ -163,7 +163,7 @@ class Subscription:
         self.trouble = "stopping"
         if self.receiver is not None:
             with suppress(Fault, TimeoutError):
-                async with self.lull(), asyncio.timeout(CLOSE_TIMEOUT):
+                async with self.quiesce(), asyncio.timeout(CLOSE_TIMEOUT):
                     await self.receiver.cancel()
 
     async def close(self) -> None:
@@ -284,7 +284,7 @@ class Subscription:
         """Left above the other workers, it would get all the work that it has room for."""
         auto_delete = any(queue.auto_delete for queue in self.source.topology.queues)
         while self._rank:
-            await asyncio.wait([receiver.closed], timeout=GHOST_TIME)
+            await asyncio.wait([receiver.closed], timeout=STALE_CONSUMER_TIME)
             if receiver.closed.done():
                 return
             if auto_delete and (await self._consumers(connection) or 0) < 2:
@@ -294,7 +294,7 @@ class Subscription:
 
     async def _consume_again(self, receiver: Receiver) -> None:
         """At the ordinary priority, keeping the deliveries that are in hand."""
-        async with self.lull(), self._busy, asyncio.timeout(OPERATION_TIMEOUT):
+        async with self.quiesce(), self._busy, asyncio.timeout(OPERATION_TIMEOUT):
             if self.source.has("x-queue-type") != "quorum":  # it would add to the old prefetch
                 await receiver.cancel()
             await receiver.consume(self._deliver, self.prefetch, self._timeout)

@@ -4,7 +4,7 @@ from typing import Any
 
 from moorline._transport.interface import Queue
 
-# RabbitMQ 4 deletes a message after 20 deliveries unless told otherwise, and 3.10 takes its word
+# RabbitMQ 4 deletes a message after 20 deliveries unless told otherwise, and 3.10 takes its value
 # for "no limit", -1, to mean "at the first requeue". moorline counts deliveries itself.
 _NO_DELIVERY_LIMIT = 1_000_000_000
 

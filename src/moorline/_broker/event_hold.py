@@ -43,7 +43,7 @@ _LOOKS = 10  # during a hold, for whether a process that returned earlier has en
 GRACE = LONGEST + 2.0
 
 
-class Hold:
+class EventHold:
     def __init__(self, connector: Connector, owner: supervisor.Supervisor, wait: float) -> None:
         self.until = -math.inf
         #: The exchange that events go to, once declared. For a login that may not use markers.

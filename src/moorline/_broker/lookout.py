@@ -1,4 +1,4 @@
-"""Watches a lane's sender for silence, and says how much may be written to it.
+"""Watches a publisher's channel for silence, and says how much may be written to it.
 
 While a silence is in doubt, that is only a trickle. What is written to a dead sender must be marked
 as re-sent, which may keep it from being run, and a few hundred messages in a channel that has hung
@@ -29,12 +29,12 @@ class Lookout:
         """With a new sender."""
         self._proven, self._quiet, self.held_back = False, 0.0, None
         self._begun = now
-        self.window = 1 if self._vigil.is_wary(now) else WINDOW
+        self.window = 1 if self._vigil.is_recovering(now) else WINDOW
 
     def answered(self) -> None:
         self._answered, self.window = True, WINDOW
 
-    def look(self, now: float, sender: Sender | None, flying: int, size: int) -> None:
+    def look(self, now: float, sender: Sender | None, in_flight: int, size: int) -> None:
         """``sender`` is None unless something waits on it. One that is hopeless is abandoned."""
         vigil, connection = self._vigil, self._connector.connection
         if self._answered:
@@ -45,7 +45,7 @@ class Lookout:
             self._quiet = 0.0
             return
         self._quiet += vigil.interval
-        self.window = min(WINDOW, flying + 1)
+        self.window = min(WINDOW, in_flight + 1)
         self._connector.unheard(connection, vigil.interval, size)
         early = now - self._quiet < min(self._begun, vigil.alarmed_at) + _ELECTION * vigil.scale
         trusted = self._proven and not early

@@ -1,4 +1,4 @@
-"""Sends what a line lets through along one route, and holds back after a failure."""
+"""Publishes what a send window lets through to one destination, and backs off after a failure."""
 
 import asyncio
 import random
@@ -7,41 +7,41 @@ from collections.abc import Callable
 from typing import Generic
 
 from moorline._broker import hooks
-from moorline._broker.outgoing import Outgoing, Route
-from moorline._broker.send_window import Line, Row
+from moorline._broker.outgoing import Destination, Outgoing
+from moorline._broker.send_window import Row, SendWindow
 from moorline._broker.session import Session
 from moorline._errors import MoorlineError
 
 _FIRST_PAUSE = 0.1
 
 
-class Conveyor(ABC, Generic[Row]):
+class OrderedPublisher(ABC, Generic[Row]):
     """What a relay and a link have in common. Subclasses say what each outcome means."""
 
-    def __init__(self, session: Session, route: Route, max_pause: float) -> None:
-        self.stopped = False  # by a failure, until a later row has landed
+    def __init__(self, session: Session, destination: Destination, max_pause: float) -> None:
+        self.stopped = False  # by a failure, until a later row has its outcome
         self._session = session
-        self._route = route
+        self._destination = destination
         self._max_pause = max_pause
-        self._line: Line[Row] = Line()
+        self._window: SendWindow[Row] = SendWindow()
         self._outgoing: dict[Row, Outgoing] = {}
         self._sending = False
         self._pumping = False
         self._pauses: dict[str, float] = {}
         self._timers: dict[str, asyncio.TimerHandle] = {}
-        if route.held:
+        if destination.held:
             session.hold.start()  # by its first row, the broker may have come back empty
 
     @abstractmethod
     def _send(self, row: Row) -> None:
-        """Call ``_submit``, or tell the line what became of the row."""
+        """Call ``_submit``, or tell the window what became of the row."""
 
     @abstractmethod
     def _conclude(self, row: Row, error: MoorlineError | None) -> None:
-        """Tell the line what became of a row that was sent."""
+        """Tell the window what became of a row that was sent."""
 
     @property
-    def flying(self) -> int:
+    def in_flight(self) -> int:
         return len(self._outgoing)
 
     def stop_sending(self) -> None:
@@ -61,7 +61,7 @@ class Conveyor(ABC, Generic[Row]):
             return
         self._pumping = True
         try:
-            while self._sending and "line" not in self._timers and (row := self._line.take()):
+            while self._sending and "window" not in self._timers and (row := self._window.take()):
                 self._send(row)
         finally:
             self._pumping = False
@@ -76,31 +76,31 @@ class Conveyor(ABC, Generic[Row]):
 
             outgoing.done = done_with_span
         self._outgoing[row] = outgoing
-        self._session.lane(self._route).submit(outgoing)
+        self._session.publisher(self._destination).submit(outgoing)
 
     def _withdraw(self, row: Row) -> None:
-        self._session.lane(self._route).withdraw(self._outgoing.pop(row))
+        self._session.publisher(self._destination).withdraw(self._outgoing.pop(row))
 
-    def _landed(self, row: Row, error: MoorlineError | None) -> None:
+    def _concluded(self, row: Row, error: MoorlineError | None) -> None:
         self._outgoing.pop(row, None)
-        if self.stopped and not self._line.recovering:
+        if self.stopped and not self._window.recovering:
             self.stopped = False
             if error is None:
-                self._pauses.pop("line", None)
+                self._pauses.pop("window", None)
         self._conclude(row, error)
         self._pump()
 
     def _try_again(self, row: Row) -> None:
         """It goes first. Those still to be written would overtake it, so they are recalled."""
-        if not self._line.recovering and not self._session.closed:
-            lane = self._session.lane(self._route)
+        if not self._window.recovering and not self._session.closed:
+            publisher = self._session.publisher(self._destination)
             for later, outgoing in list(self._outgoing.items()):
-                if lane.is_unwritten(outgoing) and self._in_line(later):
+                if publisher.is_unwritten(outgoing) and self._in_window(later):
                     self._withdraw(later)
-                    self._line.failed(later)
-        self._line.failed(row)
+                    self._window.failed(later)
+        self._window.failed(row)
 
-    def _in_line(self, row: Row) -> bool:
+    def _in_window(self, row: Row) -> bool:
         return True
 
     def _later(self, what: str, action: Callable[[], None]) -> None:

@@ -29,7 +29,7 @@ SETTLING = 5.0
 
 
 @dataclass(frozen=True, slots=True)
-class Route:
+class Destination:
     """A kind of destination. Each has its own channel, so one's trouble holds up no other."""
 
     name: str
@@ -63,18 +63,20 @@ class Outgoing:
 
 
 def worth_retrying(
-    outcome: Outcome, route: Route, *, waited: float, settling: bool, maybe_sent: bool
+    outcome: Outcome, destination: Destination, *, waited: float, settling: bool, maybe_sent: bool
 ) -> bool:
     if outcome is Outcome.UNKNOWN:  # as if its confirm had been lost
         return True
-    patience = route.retry_rejected if outcome is Outcome.REJECTED else route.retry_returned
+    patience = (
+        destination.retry_rejected if outcome is Outcome.REJECTED else destination.retry_returned
+    )
     if patience is None:
         return False
     # Giving up on one that may have been sent could only be reported as an unknown outcome.
     return settling or (patience > 0 and (maybe_sent or waited < patience))
 
 
-def turned_away(outcome: Outcome, message: Message) -> MoorlineError:
+def not_accepted(outcome: Outcome, message: Message) -> MoorlineError:
     if outcome is Outcome.UNKNOWN:
         return OutcomeUnknown(f"the broker settled {_label(message)} without saying how")
     if outcome is Outcome.REJECTED:
@@ -109,7 +111,7 @@ def unconfirmed(message: Message) -> OutcomeUnknown:
     )
 
 
-def cast_doubt(error: MoorlineError) -> MoorlineError:
+def as_outcome_unknown(error: MoorlineError) -> MoorlineError:
     """A failure to send again says nothing about the write before it."""
     if not isinstance(error, NotSent):
         return error

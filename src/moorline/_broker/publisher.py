@@ -1,12 +1,12 @@
-"""Confirmed, pipelined publishing along one route, through any number of reconnects.
+"""Confirmed, pipelined publishing to one destination, through any number of reconnects.
 
-A message is *waiting* (to be written), *flying* (written, not confirmed) or *resting* (turned
-away, soon to wait again). When the sender ends, those flying go back to the front of the line,
-marked as re-sent so that a worker can tell. The route's topology is declared once for each
+A message is *waiting* (to be written), *unconfirmed* (written) or *retrying* (returned or rejected,
+and soon to wait again). When the channel ends, the unconfirmed go back to the front of the waiting,
+marked as re-sent so that a worker can tell. The destination's topology is declared once for each
 connection, and again only when the broker shows it to be missing.
 
 On RabbitMQ 3.10, a channel that first meets a queue while its leader is dead has its messages
-rejected until that node returns. So a rejection also moves the lane to a fresh sender. So does
+rejected until that node returns. So a rejection also moves the publisher to a new channel. So does
 silence, unless the broker is holding the sender back on purpose.
 """
 
@@ -21,10 +21,10 @@ from moorline._broker import outgoing as decide
 from moorline._broker.backoff import Backoff, delay
 from moorline._broker.connector import Connector
 from moorline._broker.deadlines import Deadlines
-from moorline._broker.event_hold import GRACE, Hold
+from moorline._broker.event_hold import GRACE, EventHold
 from moorline._broker.lookout import Lookout
-from moorline._broker.outgoing import Outgoing, Route
-from moorline._broker.watcher_copies import Copies
+from moorline._broker.outgoing import Destination, Outgoing
+from moorline._broker.watcher_copies import WatcherCopies
 from moorline._core import header
 from moorline._core.health import Counters
 from moorline._errors import ConfigError, MoorlineError, NotSent
@@ -43,22 +43,22 @@ WINDOW_BYTES = 32 * 1024 * 1024
 MAX_PENDING = 100_000
 MAX_PENDING_BYTES = 256 * 1024 * 1024
 
-_LANDING = 1.0  # how long writing pauses for those flying, before a change of sender is put off
+_DRAIN_TIME = 1.0  # how long writing pauses for confirms, before a change of channel is put off
 _CALM = 10.0  # after so long without a rejection, the next changes the sender at once
 
 _ACCEPTED = Outcome.ACCEPTED  # a member of an enum is slow to look up
 
 
-class Lane:
+class Publisher:
     def __init__(
         self,
-        route: Route,
+        destination: Destination,
         connector: Connector,
         counters: Counters,
-        hold: Hold | None = None,
-        copies: Copies | None = None,
+        hold: EventHold | None = None,
+        copies: WatcherCopies | None = None,
     ) -> None:
-        self.route = route
+        self.destination = destination
         self._hold = hold
         self._copies = copies
         self.lookout = Lookout(connector)
@@ -68,12 +68,12 @@ class Lane:
         self._pending: Deadlines[Outgoing] = Deadlines(self._expire)
         self._pending_bytes = 0
         self._waiting: OrderedDict[Outgoing, None] = OrderedDict()
-        self._flying: dict[Outgoing, None] = {}
-        self._flying_bytes = 0
-        self._resting: dict[Outgoing, asyncio.TimerHandle] = {}
+        self._unconfirmed: dict[Outgoing, None] = {}
+        self._unconfirmed_bytes = 0
+        self._retrying: dict[Outgoing, asyncio.TimerHandle] = {}
         self._suspects = 0  # so many go one at a time, to find which the broker refuses
         self._sender: Sender | None = None
-        self._stale = False  # the sender is to be changed, once nothing is flying
+        self._stale = False  # the sender is to be changed, once all is confirmed
         self._changes = 0
         self._next_change = 0.0
         self._declared_on: Connection | None = None
@@ -94,9 +94,9 @@ class Lane:
         """``outgoing.done`` is called once, by its deadline, unless it is withdrawn."""
         size, pending = len(outgoing.message.body), len(self._pending)
         over = pending >= MAX_PENDING or self._pending_bytes + size > MAX_PENDING_BYTES
-        if over and pending and self.route.limited:
+        if over and pending and self.destination.limited:
             error = NotSent(f"{pending} messages are waiting already: {self._why()}")
-            outgoing.done(decide.cast_doubt(error) if outgoing.maybe_sent else error)
+            outgoing.done(decide.as_outcome_unknown(error) if outgoing.maybe_sent else error)
             return
         if self._copies is not None and outgoing.mandatory:
             outgoing.message.headers = (outgoing.message.headers or {}) | header.IS_MANDATORY
@@ -108,12 +108,12 @@ class Lane:
         self.pump()
 
     def withdraw(self, outgoing: Outgoing) -> bool:
-        """Write it no more. If flying, it keeps its place in the window until it is confirmed."""
+        """Write it no more. If written, it keeps its place in the window until it is confirmed."""
         if not self._pending.remove(outgoing):
             return False
         self._pending_bytes -= len(outgoing.message.body)
         self._waiting.pop(outgoing, None)
-        if self._resting and (timer := self._resting.pop(outgoing, None)):
+        if self._retrying and (timer := self._retrying.pop(outgoing, None)):
             timer.cancel()
         if not self._pending:
             self._emptied.set()
@@ -124,19 +124,19 @@ class Lane:
 
     def overdue(self, outgoing: Outgoing) -> MoorlineError:
         """The error for a message whose time is up now."""
-        written = outgoing.maybe_sent or outgoing in self._flying
+        written = outgoing.maybe_sent or outgoing in self._unconfirmed
         return decide.timed_out(outgoing.message, written, self._why())
 
     def pump(self) -> None:
         sender, connection = self._sender, self._connector.connection
         if sender is None or connection is None:
-            self._rouse()
+            self._wake_up()
             return
         while self._waiting and connection.blocked is None and not self._stale:
-            if self._flying and (
+            if self._unconfirmed and (
                 self._suspects
-                or len(self._flying) >= self.lookout.window
-                or self._flying_bytes >= WINDOW_BYTES
+                or len(self._unconfirmed) >= self.lookout.window
+                or self._unconfirmed_bytes >= WINDOW_BYTES
             ):
                 return
             outgoing, _ = self._waiting.popitem(last=False)
@@ -156,7 +156,7 @@ class Lane:
         if self._next_look is not None:
             self._next_look.cancel()
         for outgoing in self._pending:
-            outgoing.maybe_sent = outgoing.maybe_sent or outgoing in self._flying
+            outgoing.maybe_sent = outgoing.maybe_sent or outgoing in self._unconfirmed
             self._finish(outgoing, NotSent("the bus was closed"))
         self._pending.close()
 
@@ -187,14 +187,14 @@ class Lane:
             await backoff.wait(lasted)
 
     async def _declare(self, connection: Connection) -> None:
-        topology, declared_on = self.route.topology, self._declared_on
+        topology, declared_on = self.destination.topology, self._declared_on
         # Declaring a queue can hang on a damaged cluster, and a return will show if it is needed.
         resumes = declared_on and topology and topology.queues and connection.manages
         if topology is not None and declared_on is not connection and not resumes:
             async with self._connector.attempt(connection, self.lookout.tries):
                 await connection.declare(topology)
             if self._hold is not None:
-                self._hold.exchange = self.route.exchange
+                self._hold.exchange = self.destination.exchange
         self._declared_on = connection
 
     async def _open(self, connection: Connection) -> Sender:
@@ -211,10 +211,10 @@ class Lane:
         self._sender, self._trouble = sender, None
         self.lookout.begin(self._loop.time())
         sender.on_room = self.pump
-        sender.closed.add_done_callback(lambda _: self._rouse())
+        sender.closed.add_done_callback(lambda _: self._wake_up())
         try:
             while not sender.closed.done():
-                if self._stale and await self._land():
+                if self._stale and await self._drain():
                     return None
                 await self._declare(connection)
                 self.pump()
@@ -225,22 +225,24 @@ class Lane:
             sender.abandon()
             self._take_back(sender.closed.result() if sender.closed.done() else Fault())
 
-    async def _land(self) -> bool:
-        """Whether to change the sender now: nothing is flying, or it is likely never to land."""
-        if self._flying:
+    async def _drain(self) -> bool:
+        """Whether to change the sender now: all is confirmed, or is likely never to be."""
+        if self._unconfirmed:
             with suppress(TimeoutError):
-                async with asyncio.timeout(_LANDING):
-                    while self._flying and self._sender and not self._sender.closed.done():
+                async with asyncio.timeout(_DRAIN_TIME):
+                    while self._unconfirmed and self._sender and not self._sender.closed.done():
                         await self._next_wake()
-            self._rouse()
+            self._wake_up()
         self._stale = False
-        return not self._flying or self._connector.vigil.is_wary(self._loop.time())
+        return not self._unconfirmed or self._connector.vigil.is_recovering(self._loop.time())
 
     def _look(self) -> None:
         interval = self._connector.vigil.interval
         self._next_look = self._loop.call_later(interval, self._look) if self._pending else None
-        awaited = self._sender if self._pending and (self._flying or self._waiting) else None
-        self.lookout.look(self._loop.time(), awaited, len(self._flying), self._flying_bytes)
+        awaited = self._sender if self._pending and (self._unconfirmed or self._waiting) else None
+        self.lookout.look(
+            self._loop.time(), awaited, len(self._unconfirmed), self._unconfirmed_bytes
+        )
         if awaited is not None:
             self.pump()
 
@@ -267,13 +269,13 @@ class Lane:
         else:
             if outgoing.maybe_sent:
                 self._counters.resent += 1
-            self._flying[outgoing] = None
-            self._flying_bytes += len(message.body)
+            self._unconfirmed[outgoing] = None
+            self._unconfirmed_bytes += len(message.body)
         return True
 
     def _settle(self, outgoing: Outgoing, outcome: Verdict) -> None:
-        del self._flying[outgoing]
-        self._flying_bytes -= len(outgoing.message.body)
+        del self._unconfirmed[outgoing]
+        self._unconfirmed_bytes -= len(outgoing.message.body)
         self.lookout.answered()
         if self._suspects:
             self._suspects -= 1
@@ -285,16 +287,16 @@ class Lane:
         elif isinstance(outcome, Refused):
             self._finish(outgoing, decide.refused(outcome, outgoing.message))
         else:
-            self._turned_away(outgoing, outcome)
+            self._not_accepted(outgoing, outcome)
         if self._stale:
-            self._rouse()
+            self._wake_up()
         if self._waiting:
             self.pump()
 
-    def _turned_away(self, outgoing: Outgoing, outcome: Outcome) -> None:
-        now, error = self._loop.time(), decide.turned_away(outcome, outgoing.message)
+    def _not_accepted(self, outgoing: Outgoing, outcome: Outcome) -> None:
+        now, error = self._loop.time(), decide.not_accepted(outcome, outgoing.message)
         rejected, connection = outcome is Outcome.REJECTED, self._connector.connection
-        if outcome is Outcome.UNKNOWN or (rejected and self.route.partial_rejections):
+        if outcome is Outcome.UNKNOWN or (rejected and self.destination.partial_rejections):
             outgoing.maybe_sent = True
         if rejected and connection is not None and connection.manages:
             self._go_stale(now)
@@ -307,31 +309,35 @@ class Lane:
         hopeless = now + pause >= outgoing.deadline or (outgoing.maybe_sent and not outgoing.resend)
         if hopeless or not decide.worth_retrying(
             outcome,
-            self.route,
+            self.destination,
             waited=now + pause - outgoing.first_refused,
             settling=now - self._connector.reconnected_at < decide.SETTLING
-            or (rejected and self._connector.vigil.is_wary(now)),
+            or (rejected and self._connector.vigil.is_recovering(now)),
             maybe_sent=outgoing.maybe_sent,
         ):
             self._finish(outgoing, error)
             return
-        if outcome is Outcome.UNROUTABLE and self.route.topology and self.route.topology.queues:
+        if (
+            outcome is Outcome.UNROUTABLE
+            and self.destination.topology
+            and self.destination.topology.queues
+        ):
             self._declared_on = None
-            self._rouse()
-        self._resting[outgoing] = self._loop.call_later(pause, self._rested, outgoing)
+            self._wake_up()
+        self._retrying[outgoing] = self._loop.call_later(pause, self._retry, outgoing)
 
-    def _rested(self, outgoing: Outgoing) -> None:
-        del self._resting[outgoing]
+    def _retry(self, outgoing: Outgoing) -> None:
+        del self._retrying[outgoing]
         self._waiting[outgoing] = None
         self.pump()
 
     def _take_back(self, fault: Fault) -> None:
-        flying = list(self._flying)
-        self._flying, self._flying_bytes = {}, 0
+        in_flight = list(self._unconfirmed)
+        self._unconfirmed, self._unconfirmed_bytes = {}, 0
         if isinstance(fault, NotFound):
             self._declared_on = None
-        culprit = self._culprit(flying, fault)
-        for outgoing in flying:
+        culprit = self._culprit(in_flight, fault)
+        for outgoing in in_flight:
             if outgoing is culprit:
                 if isinstance(fault, Refused):
                     self._finish(outgoing, decide.refused(fault, outgoing.message))
@@ -343,21 +349,21 @@ class Lane:
                 self._finish(outgoing, decide.refused(fault, outgoing.message))
             else:  # another message's size is no fault of this one's
                 self._finish(outgoing, decide.unconfirmed(outgoing.message))
-        self._suspects = len(flying) if isinstance(fault, Refused) and not culprit else 0
-        for outgoing in reversed(flying):
+        self._suspects = len(in_flight) if isinstance(fault, Refused) and not culprit else 0
+        for outgoing in reversed(in_flight):
             if outgoing in self._pending:
                 self._waiting[outgoing] = None
                 self._waiting.move_to_end(outgoing, last=False)
 
-    def _culprit(self, flying: list[Outgoing], fault: Fault) -> Outgoing | None:
+    def _culprit(self, in_flight: list[Outgoing], fault: Fault) -> Outgoing | None:
         """The message that the broker closed the channel over, where that is certain."""
         if isinstance(fault, Oversized) and fault.limit is not None:
-            return next((each for each in flying if len(each.message.body) > fault.limit), None)
-        if isinstance(fault, NotFound) and fault.halts and flying:
+            return next((each for each in in_flight if len(each.message.body) > fault.limit), None)
+        if isinstance(fault, NotFound) and fault.halts and in_flight:
             # An exchange that deleted itself had no queue left to have taken the earlier ones.
-            exchanges = self.route.topology.exchanges if self.route.topology else ()
-            return flying[0 if any(each.auto_delete for each in exchanges) else -1]
-        return flying[0] if isinstance(fault, Refused) and len(flying) == 1 else None
+            exchanges = self.destination.topology.exchanges if self.destination.topology else ()
+            return in_flight[0 if any(each.auto_delete for each in exchanges) else -1]
+        return in_flight[0] if isinstance(fault, Refused) and len(in_flight) == 1 else None
 
     def _expire(self, outgoing: Outgoing) -> None:
         end = self._hold.until if self._hold and outgoing.outlasts_hold else math.inf
@@ -369,7 +375,9 @@ class Lane:
 
     def _finish(self, outgoing: Outgoing, error: MoorlineError | None) -> None:
         if self.withdraw(outgoing):
-            outgoing.done(decide.cast_doubt(error) if error and outgoing.maybe_sent else error)
+            outgoing.done(
+                decide.as_outcome_unknown(error) if error and outgoing.maybe_sent else error
+            )
 
     def _why(self) -> str:
         held_back = self.held_back and f"the broker has stopped the flow: {self.held_back}"
@@ -377,7 +385,7 @@ class Lane:
             self._connector.trouble or held_back or self._trouble or "the broker is slow to answer"
         )
 
-    def _rouse(self) -> None:
+    def _wake_up(self) -> None:
         if not self._wake.done():
             self._wake.set_result(None)
 

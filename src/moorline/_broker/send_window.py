@@ -24,13 +24,13 @@ class Numbered(Protocol):
 Row = TypeVar("Row", bound=Numbered)
 
 
-class Line(Generic[Row]):
+class SendWindow(Generic[Row]):
     def __init__(self) -> None:
-        self.flying = 0
-        self._window = 1
+        self.in_flight = 0
+        self._size = 1
         self._recovering = False
         self._ready: list[tuple[int, Row]] = []  # a heap
-        self._followers: dict[str, deque[Row]] = {}  # for each key that is ready or flying
+        self._followers: dict[str, deque[Row]] = {}  # for each key that is ready or in flight
 
     def add(self, row: Row) -> None:
         if row.event_key is not None:
@@ -41,19 +41,19 @@ class Line(Generic[Row]):
         heapq.heappush(self._ready, (row.id, row))
 
     def take(self) -> Row | None:
-        if not self._ready or self.flying >= self._window:
+        if not self._ready or self.in_flight >= self._size:
             return None
-        self.flying += 1
+        self.in_flight += 1
         return heapq.heappop(self._ready)[1]
 
     def confirmed(self, row: Row) -> None:
         if not self._recovering:
-            self._window = min(MAX_WINDOW, self._window + 1)
+            self._size = min(MAX_WINDOW, self._size + 1)
         self.parked(row)
 
     def parked(self, row: Row) -> None:
         """The rest of its key go on without it."""
-        self._landed()
+        self._concluded()
         if row.event_key is not None:
             if followers := self._followers[row.event_key]:
                 heapq.heappush(self._ready, (followers[0].id, followers.popleft()))
@@ -62,13 +62,13 @@ class Line(Generic[Row]):
 
     def failed(self, row: Row) -> None:
         """It will be taken again, alone."""
-        self._window, self._recovering = 1, True
-        self._landed()
+        self._size, self._recovering = 1, True
+        self._concluded()
         heapq.heappush(self._ready, (row.id, row))
 
     def withheld(self, row: Row) -> list[Row]:
-        """It leaves the line, and so do the rest of its key, which are returned."""
-        self._landed()
+        """It leaves the window, and so do the rest of its key, which are returned."""
+        self._concluded()
         return [] if row.event_key is None else list(self._followers.pop(row.event_key))
 
     def discard(self, unwanted: Callable[[Row], bool]) -> int:
@@ -79,10 +79,10 @@ class Line(Generic[Row]):
 
     @property
     def recovering(self) -> bool:
-        """Some that flew beside a failure have not landed. Their confirms prove nothing."""
+        """Some that were sent beside a failure have no outcome yet. Their confirms prove nothing."""
         return self._recovering
 
-    def _landed(self) -> None:
-        self.flying -= 1
-        if not self.flying:
+    def _concluded(self) -> None:
+        self.in_flight -= 1
+        if not self.in_flight:
             self._recovering = False

@@ -1,4 +1,4 @@
-"""A bus's two connections, with the lanes and subscriptions that ride on them.
+"""A bus's two connections, with the publishers and consumers that use them.
 
 Publishing and consuming are apart because a broker under a resource alarm stops reading from
 connections that publish, and consumers must still be able to acknowledge.
@@ -14,13 +14,13 @@ from typing import Any
 from moorline import _json
 from moorline._broker.checkups import Checkups
 from moorline._broker.connector import CLOSE_TIMEOUT, Connector
-from moorline._broker.consumer import Source, Subscription
-from moorline._broker.event_hold import Hold
-from moorline._broker.outgoing import Outgoing, Route
-from moorline._broker.publisher import Lane
+from moorline._broker.consumer import Consumer, QueueSpec
+from moorline._broker.event_hold import EventHold
+from moorline._broker.outgoing import Destination, Outgoing
+from moorline._broker.publisher import Publisher
 from moorline._broker.supervisor import Supervisor
 from moorline._broker.timeouts import loop_timeout
-from moorline._broker.watcher_copies import Copies
+from moorline._broker.watcher_copies import WatcherCopies
 from moorline._core.health import Counters, Health
 from moorline._core.settings import Settings
 from moorline._errors import (
@@ -33,8 +33,8 @@ from moorline._errors import (
 )
 from moorline._transport.interface import Connection, Delivery, Fault, Message, Refused, Silence
 
-# Beyond so many routes, idle ones give up their channels.
-_MAX_LANES = 64
+# Beyond so many destinations, idle ones give up their channels.
+_MAX_PUBLISHERS = 64
 
 
 class Session:
@@ -54,18 +54,18 @@ class Session:
         )
         self.publishing.on_unblocked = self._pump
         self.publishing.on_silent = self.consuming.on_silent = self._leave
-        self.hold = Hold(self.publishing, self.supervisor, self.tuning.resubscribe_wait)
-        self.copies = Copies(self.publishing, self.supervisor)
+        self.hold = EventHold(self.publishing, self.supervisor, self.tuning.resubscribe_wait)
+        self.copies = WatcherCopies(self.publishing, self.supervisor)
         self._unfinished: set[asyncio.Task[None]] = set()
-        self._leases: list[Subscription] = []
-        self._lanes: dict[str, tuple[Lane, asyncio.Task[None]]] = {}
-        self._subscriptions: list[Subscription] = []
+        self._leases: list[Consumer] = []
+        self._publishers: dict[str, tuple[Publisher, asyncio.Task[None]]] = {}
+        self._consumers: list[Consumer] = []
 
     @property
     def blocked(self) -> str | None:
-        """Why the broker takes nothing more, on the connection or on one of its lanes."""
+        """Why the broker takes nothing more, on the connection or on one of its channels."""
         connection = self.publishing.connection
-        held_back = (lane.held_back for lane, _ in self._lanes.values())
+        held_back = (publisher.held_back for publisher, _ in self._publishers.values())
         return (connection.blocked if connection else None) or next(filter(None, held_back), None)
 
     @property
@@ -73,23 +73,31 @@ class Session:
         """Nothing is known to stand in the way. The connection is opened at its first use."""
         return not (self.publishing.wanted and self.publishing.trouble)
 
-    def lane(self, route: Route) -> Lane:
-        if (known := self._lanes.get(route.name)) is not None:
+    def publisher(self, destination: Destination) -> Publisher:
+        if (known := self._publishers.get(destination.name)) is not None:
             return known[0]
         self.check_open()
-        if len(self._lanes) >= _MAX_LANES:
-            for name in [name for name, (lane, _) in self._lanes.items() if not len(lane)][-1:]:
-                idle, task = self._lanes.pop(name)
+        if len(self._publishers) >= _MAX_PUBLISHERS:
+            for name in [
+                name for name, (publisher, _) in self._publishers.items() if not len(publisher)
+            ][-1:]:
+                idle, task = self._publishers.pop(name)
                 idle.close()
                 task.cancel()
-        hold, copies = self.hold if route.held else None, self.copies if route.watched else None
-        lane = Lane(route, self.publishing, self.counters, hold, copies)
-        self._lanes[route.name] = lane, self.supervisor.start(f"lane {route.name}", lane.run)
-        return lane
+        hold, copies = (
+            self.hold if destination.held else None,
+            self.copies if destination.watched else None,
+        )
+        publisher = Publisher(destination, self.publishing, self.counters, hold, copies)
+        self._publishers[destination.name] = (
+            publisher,
+            self.supervisor.start(f"publisher to {destination.name}", publisher.run),
+        )
+        return publisher
 
     async def send(
         self,
-        route: Route,
+        destination: Destination,
         message: Message,
         timeout: float,
         *,
@@ -114,12 +122,12 @@ class Session:
             resend,
             outlasts_hold,
         )
-        lane = self.lane(route)
-        lane.submit(outgoing)
+        publisher = self.publisher(destination)
+        publisher.submit(outgoing)
         try:
             error = await outcome
         except asyncio.CancelledError:
-            lane.withdraw(outgoing)
+            publisher.withdraw(outgoing)
             raise
         if error is not None:
             raise error
@@ -131,33 +139,33 @@ class Session:
         if self.closed:
             raise BusClosed
 
-    def subscribe(
+    def consume(
         self,
-        source: Source,
+        source: QueueSpec,
         deliver: Callable[[Delivery], None],
         prefetch: int,
         consumer_timeout: float | None = None,
-    ) -> Subscription:
+    ) -> Consumer:
         """The session holds it until it is closed, whether or not anybody else does."""
         self.check_open()
-        if not self._subscriptions:
+        if not self._consumers:
             checkups = Checkups(
                 self.consuming,
-                self._live_subscriptions,
+                self._live_consumers,
                 self.publishing,
                 lambda: self._unconfirmed() > 0,
             )
             self.supervisor.start("probes", checkups.probe)
             self.supervisor.start("checks of quiet queues", checkups.verify)
-        subscription = Subscription(self.consuming, source, deliver, prefetch, consumer_timeout)
-        self._subscriptions = [*self._live_subscriptions(), subscription]
-        subscription.start(self.supervisor)
-        return subscription
+        consumer = Consumer(self.consuming, source, deliver, prefetch, consumer_timeout)
+        self._consumers = [*self._live_consumers(), consumer]
+        consumer.start(self.supervisor)
+        return consumer
 
-    def lease(self, source: Source) -> Subscription:
-        """Keep an empty queue from expiring. At the close, it goes before the subscriptions."""
+    def lease(self, source: QueueSpec) -> Consumer:
+        """Keep an empty queue from expiring. At the close, it goes before the consumers."""
         self.check_open()
-        lease = Subscription(self.consuming, source, lambda each: each.receiver.ack(each.tag), 1)
+        lease = Consumer(self.consuming, source, lambda each: each.receiver.ack(each.tag), 1)
         self._leases = [*(each for each in self._leases if not each.ended), lease]
         lease.start(self.supervisor)
         return lease
@@ -175,19 +183,19 @@ class Session:
         return task
 
     async def wait_started(
-        self, subscription: Subscription, timeout: float, purpose: str | None = None
+        self, consumer: Consumer, timeout: float, purpose: str | None = None
     ) -> None:
         try:
             async with asyncio.timeout(timeout):
-                await subscription.wait_started()
+                await consumer.wait_started()
         except ConfigError:
             self.check_open()
             raise
         except TimeoutError:
-            purpose = purpose or f"start consuming {subscription.source.queue!r}"
+            purpose = purpose or f"start consuming {consumer.source.queue!r}"
             raise NotSentTimeout(
                 f"could not {purpose} within {timeout:.3g} s: "
-                f"{self.consuming.trouble or subscription.trouble}"
+                f"{self.consuming.trouble or consumer.trouble}"
             ) from None
 
     @asynccontextmanager
@@ -207,7 +215,7 @@ class Session:
 
     def health(self) -> Health:
         connectors = [each for each in (self.publishing, self.consuming) if each.wanted]
-        subscriptions = self._live_subscriptions()
+        subscriptions = self._live_consumers()
         problems = [f"{each.role}: {each.trouble}" for each in connectors if each.trouble]
         problems += [f"queue {s.source.queue!r}: {s.trouble}" for s in subscriptions if s.trouble]
         if self.blocked and not self.publishing.trouble:
@@ -231,36 +239,36 @@ class Session:
                 await asyncio.wait(self._unfinished, timeout=self.tuning.timeout)
             with suppress(TimeoutError):
                 async with loop_timeout(0 if self.publishing.trouble else CLOSE_TIMEOUT):
-                    for lane, _ in list(self._lanes.values()):
-                        await lane.wait_empty()
+                    for publisher, _ in list(self._publishers.values()):
+                        await publisher.wait_empty()
                     await self.copies.flush()
         finally:
             self.closed = True
             for task in self._unfinished:
                 task.cancel()
-            lanes, self._lanes = self._lanes, {}
-            for lane, _ in lanes.values():
-                lane.close()
+            publishers, self._publishers = self._publishers, {}
+            for publisher, _ in publishers.values():
+                publisher.close()
             try:
-                await asyncio.gather(self.hold.close(), self._close_subscriptions())
+                await asyncio.gather(self.hold.close(), self._close_consumers())
             finally:
                 await self.supervisor.stop()
                 await self._connections.stop()
 
-    async def _close_subscriptions(self) -> None:
-        for group in (self._leases, self._subscriptions):
+    async def _close_consumers(self) -> None:
+        for group in (self._leases, self._consumers):
             await asyncio.gather(*(each.close() for each in group if not each.ended))
 
-    def _live_subscriptions(self) -> list[Subscription]:
-        return [each for each in self._subscriptions if not each.ended]
+    def _live_consumers(self) -> list[Consumer]:
+        return [each for each in self._consumers if not each.ended]
 
     def _unconfirmed(self) -> int:
-        return sum(len(lane) for lane, _ in self._lanes.values())
+        return sum(len(publisher) for publisher, _ in self._publishers.values())
 
     def _leave(self, address: str, silence: Silence) -> None:
         for connector in (self.publishing, self.consuming):
             connector.leave(address, silence)
 
     def _pump(self) -> None:
-        for lane, _ in list(self._lanes.values()):
-            lane.pump()
+        for publisher, _ in list(self._publishers.values()):
+            publisher.pump()

@@ -9,7 +9,7 @@ replace a queue's silent leader.
 import math
 
 #: How long the rest of a cluster can go on believing in a silent node, and in its consumers.
-GHOST_TIME = 75.0
+STALE_CONSUMER_TIME = 75.0
 
 _LOOK = 0.5
 _PATIENCE = 11.0  # with one channel
@@ -30,9 +30,9 @@ class Vigil:
         self.alarmed_at = self._heard_at = self._last_complaint = -math.inf
         self._mute_for = 0.0
 
-    def is_wary(self, now: float) -> bool:
+    def is_recovering(self, now: float) -> bool:
         """Whether something went silent so lately that the cluster may not have dealt with it."""
-        return now < self.alarmed_at + GHOST_TIME
+        return now < self.alarmed_at + STALE_CONSUMER_TIME
 
     def alarm(self, now: float) -> None:
         self.alarmed_at = now
@@ -41,7 +41,7 @@ class Vigil:
         """How long to wait on a channel that has ``size`` bytes to carry, after so many ``tries``
         that stayed silent. None is for one that has worked."""
         wait = _PATIENCE
-        if tries is not None and self.is_wary(now):
+        if tries is not None and self.is_recovering(now):
             wait = min(_PATIENCE, _WARY_PATIENCE * max(1, tries + 1 - _QUICK_TRIES))
         return wait * self.scale + size / _SLOWEST
 

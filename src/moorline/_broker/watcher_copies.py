@@ -1,7 +1,7 @@
 """Gives watchers copies of the events that require a subscriber, which are routed past them.
 
 Confirmed events are collected for a moment. Then one empty probe tells whether anybody is watching,
-so that otherwise no body is sent twice. It has a channel of its own and is no lane: what goes wrong
+so that otherwise no body is sent twice. It has its own channel and no ``Publisher``: what goes wrong
 here costs the copies, and says nothing about the bus's health or the node's.
 """
 
@@ -34,7 +34,7 @@ _MAX_WAITING, _MAX_WAITING_BYTES = 10_000, 32 * 1024 * 1024
 _WINDOW = 100  # a few hundred in a channel that has hung would hold up the whole connection
 
 
-class Copies:
+class WatcherCopies:
     def __init__(self, connector: Connector, owner: Supervisor) -> None:
         self._connector = connector
         self._owner = owner
@@ -100,8 +100,8 @@ class Copies:
         while len(verdicts) < len(messages):
             if sender.closed.done():
                 raise sender.closed.result()
-            flying = len(messages) - len(unsent) - len(verdicts)
-            if unsent and flying < _WINDOW and sender.send(unsent[0], mandatory, done):
+            in_flight = len(messages) - len(unsent) - len(verdicts)
+            if unsent and in_flight < _WINDOW and sender.send(unsent[0], mandatory, done):
                 unsent.popleft()
             else:
                 self._changed.clear()

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from moorline import _json
-from moorline._broker.outgoing import Route
+from moorline._broker.outgoing import Destination
 from moorline._core import header
 from moorline._errors import ConfigError
 from moorline._events import topology
@@ -28,17 +28,17 @@ class Contents:
         return header.users(message.headers) | self.metadata
 
 
-class Dialect:
+class EventFormat:
     #: Whether the broker does the matching. Otherwise a queue gets every event.
     routes_by_name = True
 
     #: Whether payloads keep their numbers' digits, for a bus that only prints them.
     verbatim = False
 
-    def address(self, event: Message, priority: str | None) -> list[tuple[Route, Message]]:
+    def address(self, event: Message, priority: str | None) -> list[tuple[Destination, Message]]:
         if priority is not None:
             raise ConfigError("priority is for notifications, on a bus with oslo_config")
-        return [(topology.ROUTE, event)]
+        return [(topology.DESTINATION, event)]
 
     def bind(self, queue: str, patterns: Iterable[str]) -> Topology:
         bindings = tuple(Binding(topology.EXCHANGE.name, queue, pattern) for pattern in patterns)

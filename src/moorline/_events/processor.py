@@ -9,20 +9,20 @@ from functools import lru_cache, partial
 from typing import Any, Literal
 
 from moorline import _json
-from moorline._broker.consumer import Subscription
-from moorline._broker.outgoing import Route
+from moorline._broker.consumer import Consumer
+from moorline._broker.outgoing import Destination
 from moorline._core import header
 from moorline._core.topics import matches
 from moorline._errors import ConfigError
 from moorline._events import topology
-from moorline._events.format import Contents, Dialect
+from moorline._events.format import Contents, EventFormat
 from moorline._handling import failures
-from moorline._handling.acknowledger import OF_ONE_ATTEMPT, route_to
+from moorline._handling.acknowledger import OF_ONE_ATTEMPT, queue_destination
 from moorline._handling.context import Context
-from moorline._handling.dedup import Ledger
+from moorline._handling.dedup import DedupCache
 from moorline._handling.handoff import Handoff
 from moorline._handling.isolation import REFUSAL
-from moorline._handling.once import NotRun, Once, Work
+from moorline._handling.once import InboxProtocol, NotRun, Work
 from moorline._handling.quarantine import (
     SUSPECT,
     SUSPECT_IN_ORDER,
@@ -31,7 +31,7 @@ from moorline._handling.quarantine import (
 )
 from moorline._handling.scheduler import Job, Scheduler
 from moorline._handling.service import EventHandler
-from moorline._handling.worker_context import Crew
+from moorline._handling.worker_context import WorkerContext
 from moorline._transport.interface import Delivery, Message, Receiver
 
 log = logging.getLogger("moorline")
@@ -52,13 +52,13 @@ class EventJob(Job):
         self.event = event
 
 
-class Consumer:
+class EventProcessor:
     def __init__(
         self,
         service: str,
         handler: EventHandler,
-        crew: Crew,
-        dialect: Dialect,
+        worker: WorkerContext,
+        event_format: EventFormat,
         quarantine: Quarantine,
     ) -> None:
         takes = handler.signature.converters
@@ -69,28 +69,30 @@ class Consumer:
                 "only the payload and, if it annotates one, a moorline.Context"
             )
         self._convert = next(iter(takes.values()), _json.unchecked)
-        self.source = topology.subscription(service, handler, dialect.bind)
+        self.source = topology.subscription(service, handler, event_format.bind)
         self.scheduler = Scheduler(
-            self.source.queue, handler.intake.concurrency, self._start, lambda _: handler.name
+            self.source.queue, handler.limits.concurrency, self._start, lambda _: handler.name
         )
         self._service = service
         self._handler = handler
         self._wants = lru_cache(1024)(lambda name: any(matches(p, name) for p in handler.patterns))
-        self._in_order = bool(handler.ordered) or handler.intake.concurrency == 1
+        self._in_order = bool(handler.ordered) or handler.limits.concurrency == 1
         # Other keys need room to pass a busy one, and no idle worker could take what waits here.
         reads_ahead = self._in_order or handler.single_active
-        self.intake = handler.intake if reads_ahead else handler.intake.without_waiting()
+        self.limits = handler.limits if reads_ahead else handler.limits.without_waiting()
         self._suspect = SUSPECT_IN_ORDER if self._in_order else SUSPECT
-        self._crew = crew
-        self._dialect = dialect
-        self._session = crew.session
-        self._settler = crew.settler
-        self._copies_handled = Ledger(_COPIES_REMEMBERED)
-        self._finished_late: deque[tuple[Receiver, object]] = deque(maxlen=2 * self.intake.prefetch)
+        self._worker = worker
+        self._event_format = event_format
+        self._session = worker.session
+        self._acknowledger = worker.acknowledger
+        self._copies_handled = DedupCache(_COPIES_REMEMBERED)
+        self._finished_late: deque[tuple[Receiver, object]] = deque(maxlen=2 * self.limits.prefetch)
         self._quarantine = quarantine
-        self._handoff = Handoff(crew.session, crew.settler, crew.presence, self.source.queue)
-        self._retry_routes: dict[int, Route] = {}
-        crew.settler.backstopped.add(self.source.queue)
+        self._handoff = Handoff(
+            worker.session, worker.acknowledger, worker.presence, self.source.queue
+        )
+        self._retry_destinations: dict[int, Destination] = {}
+        worker.acknowledger.backstopped.add(self.source.queue)
         quarantine.takers[self.source.queue] = lambda each: self.deliver(each, quarantined=True)
 
     def deliver(self, delivery: Delivery, quarantined: bool = False) -> None:
@@ -103,7 +105,7 @@ class Consumer:
             self._quarantine.admit(Job(delivery), self.source.queue)
             return
         try:
-            event = self._dialect.read(delivery, self._session.tuning.max_message_size)
+            event = self._event_format.read(delivery, self._session.tuning.max_message_size)
         except _json.Malformed as error:
             self._malformed(Job(delivery), error)
             return
@@ -120,10 +122,10 @@ class Consumer:
         self.scheduler.take_waiting(lambda job: not job.delivery.live)
 
     @asynccontextmanager
-    async def lull(self, subscription: Subscription) -> AsyncIterator[None]:
+    async def quiesce(self, consumer: Consumer) -> AsyncIterator[None]:
         """An event that crosses a cancel would go back to the queue ahead of those in hand."""
-        receiver = subscription.receiver
-        with self._settler.withholding():
+        receiver = consumer.receiver
+        with self._acknowledger.withholding():
             if self._in_order and receiver is not None:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_IN_TRANSIT):
@@ -155,11 +157,11 @@ class Consumer:
             self._handoff.decline(job, refuse)
 
     def _malformed(self, job: Job, error: _json.Malformed) -> None:
-        self._settler.dead_letter(job, self.source.queue, f"malformed: {error}")
+        self._acknowledger.dead_letter(job, self.source.queue, f"malformed: {error}")
 
     def _pass_over(self, job: Job, name: str) -> None:
-        if not self._dialect.routes_by_name:
-            self._settler.ack(job.delivery)
+        if not self._event_format.routes_by_name:
+            self._acknowledger.ack(job.delivery)
             return
         # Another version of the service bound it. Its workers may be running, or come soon.
         reason = (
@@ -183,7 +185,7 @@ class Consumer:
         for entry in self._finished_late:
             if entry[1] == identity and entry[0].closed.done():
                 self._finished_late.remove(entry)
-                self._settler.ack(copy)
+                self._acknowledger.ack(copy)
                 return True
         return False
 
@@ -193,7 +195,7 @@ class Consumer:
         slow = self._session.loop.time() > job.arrived + _SLOW and job.event.id is not None
         if slow or not delivery.live:
             self._finished_late.append((delivery.receiver, _identity(delivery.message)))
-        self._settler.ack(delivery)
+        self._acknowledger.ack(delivery)
 
     def _key(self, delivery: Delivery, payload: Any) -> Hashable:
         ordered = self._handler.ordered
@@ -206,17 +208,17 @@ class Consumer:
         return key
 
     def _start(self, job: EventJob) -> Awaitable[None]:
-        if job.suspect or self._crew.isolation.suspects:
-            return self._run_in_turn(job)
+        if job.suspect or self._worker.isolation.suspects:
+            return self._run_around_suspects(job)
         return self._run(job)
 
-    async def _run_in_turn(self, job: EventJob) -> None:
-        isolation = self._crew.isolation
+    async def _run_around_suspects(self, job: EventJob) -> None:
+        isolation = self._worker.isolation
         if not job.suspect:
             await isolation.wait()
             await self._run(job)
         elif not await isolation.run(self._session, job.delivery, partial(self._run_suspect, job)):
-            self._settler.dead_letter(job, self.source.queue, REFUSAL)
+            self._acknowledger.dead_letter(job, self.source.queue, REFUSAL)
 
     async def _run_suspect(self, job: EventJob) -> None:
         if self._bind(job):  # only now, since a type's validator can kill a worker too
@@ -232,24 +234,24 @@ class Consumer:
         copy = f"{name} {id} {hash(message.body)}" if resent else None
         if copy is not None and self._copies_handled.get(copy) is not None:
             self._session.counters.duplicates += 1
-            self._settler.ack(job.delivery)
+            self._acknowledger.ack(job.delivery)
             return
         arguments = job.arguments
         if signature.context_parameter is not None:
             arguments[signature.context_parameter] = Context(
                 id=id,
                 name=name,
-                bus=self._crew.bus,
+                bus=self._worker.bus,
                 headers=job.event.headers(message),
                 request_context=job.event.request_context,
                 key=header.text(message.headers, header.KEY),
                 attempt=_attempt(job),
                 redelivered=bool(job.delivery.redeliveries or header.may_be_copy(message.headers)),
             )
-        if self._crew.inbox is None:
+        if self._worker.inbox is None:
             call = partial(signature.function, **arguments)
-            _, error = await self._crew.runner.run(signature, call)
-        elif (outcome := await self._run_once(job, self._crew.inbox)) is NotRun.UNWANTED:
+            _, error = await self._worker.runner.run(signature, call)
+        elif (outcome := await self._run_once(job, self._worker.inbox)) is NotRun.UNWANTED:
             return
         else:
             error = outcome
@@ -266,7 +268,7 @@ class Consumer:
             self._failed(job, failures.summary_of(error), failures.traceback_of(error))
 
     async def _run_once(
-        self, job: EventJob, inbox: Once
+        self, job: EventJob, inbox: InboxProtocol
     ) -> BaseException | Literal[NotRun.UNWANTED] | None:
         signature, name, id = self._handler.signature, job.event.name, job.event.id
         errors: list[BaseException] = []
@@ -287,17 +289,19 @@ class Consumer:
         attempt = _attempt(job)
         delay = self._handler.retry.delay_after(attempt)
         if delay is None:
-            self._settler.dead_letter(job, self.source.queue, reason, traceback)
+            self._acknowledger.dead_letter(job, self.source.queue, reason, traceback)
             return
         milliseconds = max(1, round(delay * 1000))
-        if (route := self._retry_routes.get(milliseconds)) is None:
+        if (destination := self._retry_destinations.get(milliseconds)) is None:
             queue = topology.retry_queue(self._service, self._handler, milliseconds)
-            route = self._retry_routes[milliseconds] = route_to(queue)
+            destination = self._retry_destinations[milliseconds] = queue_destination(queue)
         self._session.counters.retried += 1
         headers = OF_ONE_ATTEMPT | {header.ATTEMPT: attempt + 1, header.RESENT: None}
         # On RabbitMQ 3.10 a new queue takes messages before it knows its TTL. Without an expiry of
         # its own, such a message would stay at the head for good, and hold up all that follow.
-        self._settler.set_aside(job, self.source.queue, route, headers, expiration=milliseconds)
+        self._acknowledger.set_aside(
+            job, self.source.queue, destination, headers, expiration=milliseconds
+        )
 
 
 def _identity(message: Message) -> object:

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from moorline._broker import declarations, watcher_copies
-from moorline._broker.consumer import Source
-from moorline._broker.outgoing import Route
+from moorline._broker.consumer import QueueSpec
+from moorline._broker.outgoing import Destination
 from moorline._core import header
 from moorline._core.ids import new_id
 from moorline._handling.service import EventHandler
@@ -13,7 +13,9 @@ from moorline._transport.interface import Binding, Exchange, Feature, Queue, Top
 
 EXCHANGE = Exchange("moorline.events", "topic")
 # A rejected event has reached the queues with room, and each retry would give them a copy.
-ROUTE = Route(EXCHANGE.name, Topology((EXCHANGE,)), retry_rejected=0, held=True, watched=True)
+DESTINATION = Destination(
+    EXCHANGE.name, Topology((EXCHANGE,)), retry_rejected=0, held=True, watched=True
+)
 
 Bind = Callable[[str, Iterable[str]], Topology]
 
@@ -27,7 +29,7 @@ def queue_name(service: str, handler: EventHandler) -> str:
     return f"moorline.events.{service}.{handler.name}"
 
 
-def subscription(service: str, handler: EventHandler, bind: Bind) -> Source:
+def subscription(service: str, handler: EventHandler, bind: Bind) -> QueueSpec:
     dead = declarations.dead_letters(service)
     arguments = declarations.forwarding_to(dead.name)
     if handler.single_active:
@@ -39,7 +41,7 @@ def subscription(service: str, handler: EventHandler, bind: Bind) -> Source:
         queues=(dead, queue),
         needs=needs if handler.retry.attempts > 1 else {},
     )
-    return Source(queue.name, topology, rebind=True)
+    return QueueSpec(queue.name, topology, rebind=True)
 
 
 def retry_queue(service: str, handler: EventHandler, milliseconds: int) -> Queue:
@@ -50,14 +52,16 @@ def retry_queue(service: str, handler: EventHandler, milliseconds: int) -> Queue
     )
 
 
-def plain_watch(patterns: Iterable[str], idle: float, bind: Bind) -> Source:
+def plain_watch(patterns: Iterable[str], idle: float, bind: Bind) -> QueueSpec:
     """For a broker on which nothing can be declared."""
     queue = _watch_queue(WATCH_PREFIX + new_id(), idle)
     topology = replace(bind(queue.name, patterns), queues=(queue,))
-    return Source(queue.name, topology, private=True, rebind=True)
+    return QueueSpec(queue.name, topology, private=True, rebind=True)
 
 
-def watch(patterns: Sequence[str], idle: float, bind: Bind, copied: bool) -> tuple[Source, Source]:
+def watch(
+    patterns: Sequence[str], idle: float, bind: Bind, copied: bool
+) -> tuple[QueueSpec, QueueSpec]:
     """A watcher's lease and its queue. ``copied`` is whether it gets its senders' copies.
 
     ::
@@ -102,8 +106,8 @@ def watch(patterns: Sequence[str], idle: float, bind: Bind, copied: bool) -> tup
         ),
     )
     leased = Topology(queues=(lease,), needs={Feature.MANAGEMENT: "Watch without a lease"})
-    source = Source(name, topology, private=True, rebind=True)
-    return Source(lease.name, leased, private=True), source
+    source = QueueSpec(name, topology, private=True, rebind=True)
+    return QueueSpec(lease.name, leased, private=True), source
 
 
 def _watch_queue(name: str, idle: float) -> Queue:

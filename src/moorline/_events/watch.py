@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from moorline import _json
-from moorline._broker.consumer import Source, Subscription
+from moorline._broker.consumer import Consumer, QueueSpec
 from moorline._broker.session import Session
 from moorline._broker.watcher_copies import PROBE
 from moorline._core import header
 from moorline._core.topics import matches
 from moorline._errors import ConfigError
 from moorline._events import topology
-from moorline._events.format import Contents, Dialect
+from moorline._events.format import Contents, EventFormat
 from moorline._transport.interface import Delivery
 
 _PREFETCH = 100
@@ -32,24 +32,28 @@ class Event:
 class Watch:
     """An async iterator of the events published while it is entered. It may miss or repeat some."""
 
-    def __init__(self, session: Session, dialect: Dialect, patterns: tuple[str, ...]) -> None:
-        self._dialect = dialect
+    def __init__(
+        self, session: Session, event_format: EventFormat, patterns: tuple[str, ...]
+    ) -> None:
+        self._event_format = event_format
         self._patterns = patterns
         self._session = session
         self._idle = session.tuning.idle_queue_expiry
-        self._sources = topology.watch(patterns, self._idle, dialect.bind, dialect.routes_by_name)
+        self._sources = topology.watch(
+            patterns, self._idle, event_format.bind, event_format.routes_by_name
+        )
         self._backlog: deque[Delivery] = deque()
         self._backlog_bytes = 0
         self._changed = asyncio.Event()
-        self._lease: Subscription | None = None
-        self._subscription: Subscription | None = None
+        self._lease: Consumer | None = None
+        self._consumer: Consumer | None = None
 
     async def __aenter__(self) -> Self:
         session = self._session
         try:
-            self._subscription = session.subscribe(await self._take_lease(), self._keep, _PREFETCH)
-            self._subscription.on_ended = self._changed.set
-            await session.wait_started(self._subscription, session.start_timeout)
+            self._consumer = session.consume(await self._take_lease(), self._keep, _PREFETCH)
+            self._consumer.on_ended = self._changed.set
+            await session.wait_started(self._consumer, session.start_timeout)
         except BaseException:
             await self.__aexit__()
             raise
@@ -60,16 +64,16 @@ class Watch:
             if self._lease is not None:
                 await self._lease.close()
         finally:
-            if self._subscription is not None:
-                await self._subscription.close()
+            if self._consumer is not None:
+                await self._consumer.close()
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Event:
-        if self._subscription is None:
+        if self._consumer is None:
             raise RuntimeError("enter the watch first: async with bus.watch(...) as events")
-        while not self._subscription.ended:
+        while not self._consumer.ended:
             if not self._backlog:
                 self._changed.clear()
                 await self._changed.wait()
@@ -77,7 +81,7 @@ class Watch:
                 return event
         raise StopAsyncIteration
 
-    async def _take_lease(self) -> Source:
+    async def _take_lease(self) -> QueueSpec:
         """Returns the source of the events."""
         session, (lease, source) = self._session, self._sources
         self._lease = session.lease(lease)
@@ -86,7 +90,7 @@ class Watch:
         except ConfigError:
             if (connection := session.consuming.connection) is None or connection.manages:
                 raise
-            return topology.plain_watch(self._patterns, self._idle, self._dialect.bind)
+            return topology.plain_watch(self._patterns, self._idle, self._event_format.bind)
         return source
 
     def _keep(self, delivery: Delivery) -> None:
@@ -109,7 +113,7 @@ class Watch:
     def _read(self, delivery: Delivery) -> Event | None:
         message, error = delivery.message, None
         try:
-            read = self._dialect.read(delivery, self._session.tuning.max_message_size)
+            read = self._event_format.read(delivery, self._session.tuning.max_message_size)
         except _json.Malformed as malformed:
             read, error = Contents(message.routing_key, message.message_id, None), str(malformed)
         if not error and not any(matches(pattern, read.name) for pattern in self._patterns):

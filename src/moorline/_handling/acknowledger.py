@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from moorline._broker import declarations
 from moorline._broker.backoff import LONGEST
-from moorline._broker.outgoing import Outgoing, Route
+from moorline._broker.outgoing import Destination, Outgoing
 from moorline._broker.session import Session
 from moorline._core import header
 from moorline._core.ids import new_id
@@ -38,14 +38,14 @@ log = logging.getLogger("moorline")
 
 Then = Callable[[bool], None]
 
-_PUT_BACKS = Route("messages put back", retry_rejected=math.inf)
+_PUT_BACKS = Destination("messages put back", retry_rejected=math.inf)
 
 #: Headers that tell of one attempt at a message, and go when that attempt ends.
 OF_ONE_ATTEMPT = dict.fromkeys((header.DECLINED, header.QUARANTINED))
 
 
-def route_to(queue: Queue) -> Route:
-    return Route(queue.name, Topology(queues=(queue,)), math.inf, math.inf)
+def queue_destination(queue: Queue) -> Destination:
+    return Destination(queue.name, Topology(queues=(queue,)), math.inf, math.inf)
 
 
 def routing_key_of(message: Message) -> str:
@@ -83,12 +83,12 @@ def _copy_aside(queue: str, origin: str, delivery: Delivery, headers: dict[str, 
     return copy_for(queue, message, record | headers)
 
 
-class Settler:
+class Acknowledger:
     def __init__(self, session: Session, service: str) -> None:
         self.dead_letters = declarations.dead_letters(service)
         self.backstopped: set[str] = set()  # queues from which the broker can dead-letter too
         self._session = session
-        self._dead_route = route_to(self.dead_letters)
+        self._dead_letter_destination = queue_destination(self.dead_letters)
         self._withheld: list[Delivery] = []
         self._withholders = 0
         self._released = asyncio.Event()
@@ -160,7 +160,7 @@ class Settler:
             header.TRACEBACK: traceback or None,
             header.WORKER: f"{socket.gethostname()}:{os.getpid()}",
         }
-        self.set_aside(job, origin, self._dead_route, OF_ONE_ATTEMPT | headers, then)
+        self.set_aside(job, origin, self._dead_letter_destination, OF_ONE_ATTEMPT | headers, then)
 
     def put_back(
         self,
@@ -181,7 +181,7 @@ class Settler:
         self,
         job: Job,
         origin: str,
-        route: Route,
+        destination: Destination,
         headers: dict[str, Any],
         then: Then | None = None,
         *,
@@ -189,14 +189,14 @@ class Settler:
     ) -> None:
         """Move it to the queue that ``route`` is named after, with a record of where it was."""
         copy = replace(
-            _copy_aside(route.name, origin, job.delivery, headers), expiration=expiration
+            _copy_aside(destination.name, origin, job.delivery, headers), expiration=expiration
         )
-        self.move(job, route, copy, then, backstop=origin in self.backstopped)
+        self.move(job, destination, copy, then, backstop=origin in self.backstopped)
 
     def move(
         self,
         job: Job,
-        route: Route,
+        destination: Destination,
         copy: Message,
         then: Then | None = None,
         *,
@@ -214,7 +214,7 @@ class Settler:
                 return
             deadline = session.loop.time() + session.tuning.timeout
             outgoing = Outgoing(copy, deadline, done, maybe_sent=maybe_sent, resend=resend)
-            session.lane(route).submit(outgoing)
+            session.publisher(destination).submit(outgoing)
 
         def done(error: MoorlineError | None) -> None:
             unfit = isinstance(error, InvalidMessage | TooLarge)
@@ -227,10 +227,14 @@ class Settler:
                 or (not resend and isinstance(error, OutcomeUnknown))
             ):
                 finish(False)
-            elif route is _PUT_BACKS and (unfit or isinstance(error, Undeliverable)):
+            elif destination is _PUT_BACKS and (unfit or isinstance(error, Undeliverable)):
                 self.dead_letter(job, copy.routing_key, f"it cannot be put back: {error}")
                 finish(False)
-            elif unfit and header.users(copy.headers) and route is self._dead_route:
+            elif (
+                unfit
+                and header.users(copy.headers)
+                and destination is self._dead_letter_destination
+            ):
                 log.error("a dead letter goes without its own headers: %s", error)
                 copy.headers = {k: v for k, v in (copy.headers or {}).items() if header.is_ours(k)}
                 send()

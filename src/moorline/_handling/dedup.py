@@ -6,7 +6,7 @@ MAX_ENTRIES = 16_384
 MAX_BYTES = 16 * 1024 * 1024
 
 
-class Ledger:
+class DedupCache:
     """Their replies, which may be empty, with the oldest forgotten first."""
 
     def __init__(self, max_entries: int = MAX_ENTRIES, max_bytes: int = MAX_BYTES) -> None:

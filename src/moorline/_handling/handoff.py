@@ -18,7 +18,7 @@ from functools import partial
 from moorline._broker.session import Session
 from moorline._core import header
 from moorline._core.ids import new_id
-from moorline._handling.acknowledger import Settler
+from moorline._handling.acknowledger import Acknowledger
 from moorline._handling.presence import Presence
 from moorline._handling.scheduler import Job
 
@@ -69,19 +69,21 @@ class Offers:
 class Handoff:
     """For one queue."""
 
-    def __init__(self, session: Session, settler: Settler, presence: Presence, queue: str) -> None:
+    def __init__(
+        self, session: Session, acknowledger: Acknowledger, presence: Presence, queue: str
+    ) -> None:
         self._session = session
-        self._settler = settler
+        self._acknowledger = acknowledger
         self._queue = queue
         self._id = new_id()[:8]
         self._presence = presence
 
     def decline(self, job: Job, refuse: Callable[[], None], deadline: float | None = None) -> None:
         """``deadline`` is that of a call, which never waits: its caller does."""
-        self._settler.begin()
+        self._acknowledger.begin()
         work = partial(self._decline, job, refuse, deadline)
         task = self._session.supervisor.start(f"handoff on {self._queue}", work)
-        task.add_done_callback(lambda _: self._settler.end())
+        task.add_done_callback(lambda _: self._acknowledger.end())
 
     async def _decline(self, job: Job, refuse: Callable[[], None], deadline: float | None) -> None:
         before = Offers.parse(header.text(job.delivery.message.headers, header.DECLINED) or "")
@@ -95,4 +97,4 @@ class Handoff:
             refuse()
         else:
             headers = {header.DECLINED: str(offers)}
-            self._settler.put_back(job, self._queue, headers, deadline or math.inf)
+            self._acknowledger.put_back(job, self._queue, headers, deadline or math.inf)

@@ -1,7 +1,7 @@
 """Runs a message that may have killed workers on its own, and counts how often that was tried.
 
 A count of deliveries proves nothing: it also rises when a worker dies of something else while it
-holds the message. So a tally on the broker is raised just before each run on its own, and deleted
+holds the message. So a counter on the broker is raised just before each run on its own, and deleted
 if the process survives that run.
 
 Other work is held up meanwhile. New calls go on, since the suspect's handler may depend on them.
@@ -16,7 +16,7 @@ from typing import Any
 
 from moorline._broker import declarations
 from moorline._broker.connector import CLOSE_TIMEOUT, OPERATION_TIMEOUT
-from moorline._broker.outgoing import Route
+from moorline._broker.outgoing import Destination
 from moorline._broker.session import Session
 from moorline._core import header
 from moorline._errors import ConfigError, MoorlineError
@@ -27,8 +27,8 @@ from moorline._transport.interface import Delivery, Message, Topology
 FATAL_RUNS = 2
 REFUSAL = f"it was handled on its own {FATAL_RUNS} times, and each time its worker died"
 
-_TALLIES = Route("tallies")
-_TALLY_EXPIRY = 7 * 24 * 3600.0
+_COUNTERS = Destination("tallies")
+_COUNTER_EXPIRY = 7 * 24 * 3600.0
 _DRAIN = 30.0  # handlers that have lasted so long beside it are not waited for
 
 
@@ -51,16 +51,16 @@ class Isolation:
     ) -> bool:
         """False, without running it, if it has killed enough workers."""
         self.suspects += 1
-        tally = _Tally(session, delivery)
+        crashes = _CrashCounter(session, delivery)
         try:
             async with self._turn():
-                if may_run := await tally.count() < FATAL_RUNS:
+                if may_run := await crashes.count() < FATAL_RUNS:
                     await self._drain()
-                    await tally.add()
+                    await crashes.add()
                     await work()
-                await tally.delete()
+                await crashes.delete()
         except asyncio.CancelledError:  # a stop. Any other exception is the message's doing.
-            await tally.delete()
+            await crashes.delete()
             raise
         finally:
             self.suspects -= 1
@@ -82,7 +82,7 @@ class Isolation:
             await asyncio.wait(others, timeout=_DRAIN)
 
 
-class _Tally:
+class _CrashCounter:
     """A queue with one message for each run. Where none can be had, deliveries are counted."""
 
     def __init__(self, session: Session, delivery: Delivery) -> None:
@@ -90,7 +90,7 @@ class _Tally:
         origin, replay = message.header(header.QUEUE), message.header(header.REPLAY)
         digest = hashlib.sha256(repr((origin, replay, message.message_id)).encode() + message.body)
         name = f"moorline.tally.{digest.hexdigest()[:32]}"
-        self._queue = declarations.quorum(name, declarations.expiring(_TALLY_EXPIRY))
+        self._queue = declarations.quorum(name, declarations.expiring(_COUNTER_EXPIRY))
         self._session = session
         self._delivery = delivery
         self._declared = False
@@ -112,7 +112,7 @@ class _Tally:
         if self._declared:
             with suppress(MoorlineError):
                 mark = Message("", self._queue.name, b"")
-                await self._session.send(_TALLIES, mark, OPERATION_TIMEOUT, resend=False)
+                await self._session.send(_COUNTERS, mark, OPERATION_TIMEOUT, resend=False)
 
     async def delete(self) -> None:
         if self._declared:

@@ -30,5 +30,5 @@ class Work:
     repeated: bool = False  # another copy of it may have run
 
 
-class Once(Protocol):
+class InboxProtocol(Protocol):
     async def once(self, work: Work) -> bytes | NotRun | None: ...

@@ -10,7 +10,7 @@ from contextlib import suppress
 
 from moorline._broker import declarations
 from moorline._broker.connector import CLOSE_TIMEOUT
-from moorline._broker.consumer import Source, Subscription
+from moorline._broker.consumer import Consumer, QueueSpec
 from moorline._broker.session import Session
 from moorline._errors import ConfigError, MoorlineError
 from moorline._transport.interface import Feature, Topology
@@ -24,7 +24,7 @@ class Presence:
         self._session = session
         self._service = service
         self._queue = declarations.quorum(f"moorline.workers.{service}")
-        self._consumer: Subscription | None = None
+        self._consumer: Consumer | None = None
         self._counting = asyncio.Lock()
         self._counted_at, self._workers = -math.inf, 0
         self._fewer_since = math.inf
@@ -33,7 +33,7 @@ class Presence:
         """Where the broker or the login does not allow that, the worker counts as the only one."""
         session = self._session
         topology = Topology(queues=(self._queue,), needs={Feature.MANAGEMENT: ""})
-        self._consumer = session.lease(Source(self._queue.name, topology))
+        self._consumer = session.lease(QueueSpec(self._queue.name, topology))
         with suppress(ConfigError):
             purpose = f"start serving {self._service}"
             await session.wait_started(self._consumer, session.start_timeout, purpose)

@@ -8,9 +8,9 @@ where the innocent are handled. One that comes back there too is run in isolatio
 from collections.abc import Callable
 
 from moorline._broker import declarations
-from moorline._broker.consumer import Source
+from moorline._broker.consumer import QueueSpec
 from moorline._core import header
-from moorline._handling.acknowledger import Settler, route_to
+from moorline._handling.acknowledger import Acknowledger, queue_destination
 from moorline._handling.scheduler import Job
 from moorline._transport.interface import Delivery, Topology
 
@@ -31,25 +31,28 @@ def returns_in_quarantine(delivery: Delivery, quarantined: bool) -> int | None:
 
 
 class Quarantine:
-    def __init__(self, name: str, settler: Settler) -> None:
+    def __init__(self, name: str, acknowledger: Acknowledger) -> None:
         queue = declarations.quorum(
-            f"moorline.quarantine.{name}", declarations.forwarding_to(settler.dead_letters.name)
+            f"moorline.quarantine.{name}",
+            declarations.forwarding_to(acknowledger.dead_letters.name),
         )
-        self.source = Source(queue.name, Topology(queues=(settler.dead_letters, queue)), probe=True)
+        self.source = QueueSpec(
+            queue.name, Topology(queues=(acknowledger.dead_letters, queue)), probe=True
+        )
         self.takers: dict[str, Callable[[Delivery], None]] = {}  # by the queue of origin
-        self._route = route_to(queue)
-        self._settler = settler
+        self._destination = queue_destination(queue)
+        self._acknowledger = acknowledger
 
     def admit(self, job: Job, origin: str) -> None:
-        self._settler.set_aside(job, origin, self._route, {header.RESENT: True})
+        self._acknowledger.set_aside(job, origin, self._destination, {header.RESENT: True})
 
     def deliver(self, delivery: Delivery) -> None:
         origin = header.text(delivery.message.headers, header.QUEUE)
         if origin is None or origin == self.source.queue:
             reason = "it was in quarantine, and does not say which queue it came from"
-            self._settler.dead_letter(Job(delivery), self.source.queue, reason)
+            self._acknowledger.dead_letter(Job(delivery), self.source.queue, reason)
         elif origin in self.takers:
             self.takers[origin](delivery)
         else:  # another version of the service reads that queue
             stays = {header.QUARANTINED: 1 + (returns_in_quarantine(delivery, True) or 0)}
-            self._settler.put_back(Job(delivery), origin, stays)
+            self._acknowledger.put_back(Job(delivery), origin, stays)

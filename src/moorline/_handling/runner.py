@@ -11,7 +11,7 @@ from typing import Any
 from moorline._broker import hooks
 from moorline._core.health import Counters
 from moorline._handling.signature import Signature
-from moorline._threads.pool import Result, Threads
+from moorline._threads.pool import Result, ThreadPool
 
 log = logging.getLogger("moorline")
 
@@ -25,7 +25,7 @@ class NotStarted(Exception):
 
 class Runner:
     def __init__(self, name: str, counters: Counters) -> None:
-        self._threads = Threads(name)
+        self._threads = ThreadPool(name)
         self._counters = counters
         self.aborting = False  # until then, a cancellation is the handler's own failure
 

@@ -21,7 +21,7 @@ _REGISTRATIONS = "__moorline_methods__"
 
 
 @dataclass(frozen=True, slots=True)
-class Intake:
+class ConsumerLimits:
     """How much work is taken from a queue at once."""
 
     concurrency: int
@@ -30,7 +30,9 @@ class Intake:
     prefetch_given: bool = True  # by the user
 
     @classmethod
-    def of(cls, concurrency: int, prefetch: int | None, consumer_timeout: float | None) -> "Intake":
+    def of(
+        cls, concurrency: int, prefetch: int | None, consumer_timeout: float | None
+    ) -> "ConsumerLimits":
         whole_number("concurrency", concurrency, MAX_CONCURRENCY)
         return cls(
             concurrency,
@@ -41,7 +43,7 @@ class Intake:
             prefetch_given=prefetch is not None,
         )
 
-    def without_waiting(self) -> "Intake":
+    def without_waiting(self) -> "ConsumerLimits":
         """One message for each slot, unless the user chose otherwise. One that waits in a worker
         is kept from idle workers, and a crash marks it as if it had run.
 
@@ -66,7 +68,7 @@ class EventHandler:
     signature: Signature
     patterns: tuple[str, ...]
     retry: Retry
-    intake: Intake
+    limits: ConsumerLimits
     ordered: bool | Callable[[Any], Hashable]
     single_active: bool
 
@@ -90,7 +92,7 @@ class Service:
         lifespan: Callable[[Any], AbstractAsyncContextManager[object]] | None = None,
     ) -> None:
         self.name = check_name("service", name)
-        self.intake = Intake.of(concurrency, prefetch, consumer_timeout)
+        self.limits = ConsumerLimits.of(concurrency, prefetch, consumer_timeout)
         self.version = versions.check(version)
         self.namespace = namespace
         self.lifespan = lifespan
@@ -187,12 +189,12 @@ class Service:
         if not isinstance(ordered, bool) and not callable(ordered):
             raise ConfigError("ordered takes True, or a function from the payload to its key")
         if concurrency is None:
-            concurrency = self.intake.concurrency
-            if prefetch is None and self.intake.prefetch_given:
-                prefetch = self.intake.prefetch
+            concurrency = self.limits.concurrency
+            if prefetch is None and self.limits.prefetch_given:
+                prefetch = self.limits.prefetch
         if consumer_timeout is None:
-            consumer_timeout = self.intake.consumer_timeout
-        intake = Intake.of(concurrency, prefetch, consumer_timeout)
+            consumer_timeout = self.limits.consumer_timeout
+        limits = ConsumerLimits.of(concurrency, prefetch, consumer_timeout)
         checked = tuple(map(check_pattern, patterns))
 
         def register(function: F) -> F:
@@ -205,7 +207,7 @@ class Service:
                     "one on(), or give this one another name="
                 )
             self.handlers[label] = EventHandler(
-                label, Signature(function), checked, retry, intake, ordered, single_active
+                label, Signature(function), checked, retry, limits, ordered, single_active
             )
             return function
 

@@ -1,12 +1,12 @@
-"""What a worker's responder and consumers share."""
+"""What a worker's RPC server and event processors share."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from moorline._broker.session import Session
-from moorline._handling.acknowledger import Settler
+from moorline._handling.acknowledger import Acknowledger
 from moorline._handling.isolation import Isolation
-from moorline._handling.once import Once
+from moorline._handling.once import InboxProtocol
 from moorline._handling.presence import Presence
 from moorline._handling.runner import Runner
 
@@ -15,11 +15,11 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True, slots=True)
-class Crew:
+class WorkerContext:
     bus: "Bus"  # only to pass on to handlers
     session: Session
     runner: Runner
-    settler: Settler
+    acknowledger: Acknowledger
     isolation: Isolation
     presence: Presence
-    inbox: Once | None
+    inbox: InboxProtocol | None

@@ -18,7 +18,7 @@ from oslo_serialization import jsonutils
 
 from moorline._app.bus import Bus
 from moorline._broker.connector import OPERATION_TIMEOUT
-from moorline._broker.outgoing import Route
+from moorline._broker.outgoing import Destination
 from moorline._broker.session import Session
 from moorline._core.ids import new_id
 from moorline._errors import (
@@ -29,9 +29,9 @@ from moorline._errors import (
     RemoteError,
     Undeliverable,
 )
-from moorline._events.format import Dialect
+from moorline._events.format import EventFormat
 from moorline._oslo import errors
-from moorline._oslo.format import FleetLayout
+from moorline._oslo.format import FleetRpcFormat
 from moorline._oslo.listeners import Listener
 from moorline._oslo.notification_listener import NotificationListener
 from moorline._oslo.options import RabbitOptions
@@ -69,7 +69,7 @@ class Driver(base.BaseDriver):
             self._settings = options.settings(
                 {"name": name, "max_message_size": _MAX_SIZE}, green=hub.is_green()
             )
-            self._layout = FleetLayout(
+            self._rpc_format = FleetRpcFormat(
                 self._settings.tuning, options.fleet(), default_exchange, unique, _MAX_DEPTH
             )
         except ConfigError as error:
@@ -95,29 +95,31 @@ class Driver(base.BaseDriver):
         fields, started = _with_context(message, ctxt), time.monotonic()
         insist = bool(transport_options and transport_options.at_least_once) and not target.fanout
         if target.fanout:
-            route, key = self._layout.broadcast_route(target.topic), ""
+            destination, key = self._rpc_format.broadcast_destination(target.topic), ""
         else:
             # A queue can be missing for a moment while its server recovers from a dead node.
             patience = 0 if insist else math.inf if wait_for_reply else 1
-            route = self._layout.route_through(target.exchange or self._default_exchange, patience)
+            destination = self._rpc_format.destination_through(
+                target.exchange or self._default_exchange, patience
+            )
             key = routing_key(target.topic, target.server or None)
         head = jsonutils.dumps(fields)[:-1]  # here, and not on the loop that all threads share
 
         def write(more: dict[str, Any]) -> Message:
             body = wire.envelope(f"{head}, {jsonutils.dumps(more)[1:]}")
-            return self._layout.message(route.exchange, key, body)
+            return self._rpc_format.message(destination.exchange, key, body)
 
         try:
             if wait_for_reply:
                 label = f"{key}.{message.get('method')}"
-                return self._call(route, write, label, timeout, call_monitor_timeout, retry)
+                return self._call(destination, write, label, timeout, call_monitor_timeout, retry)
             cast = write({"_unique_id": (id := new_id())})
             cast.message_id, cast.timestamp = id, int(time.time())
-            self._publish(route, cast, retry, mandatory=not target.fanout, resend=False)
+            self._publish(destination, cast, retry, mandatory=not target.fanout, resend=False)
         except Undeliverable as error:
             if insist:
                 raise oslo_messaging.MessageUndeliverable(
-                    error, route.exchange, key, message
+                    error, destination.exchange, key, message
                 ) from None
             if wait_for_reply:
                 time.sleep(max(0, started + (timeout or 0) - time.monotonic()))
@@ -145,15 +147,21 @@ class Driver(base.BaseDriver):
             if version == 2.0
             else kombu_json.dumps(fields).encode()
         )
-        route = self._layout.notification_route(
+        destination = self._rpc_format.notification_destination(
             target.exchange or self._default_exchange, target.topic
         )
         with errors.as_delivery_failure():
-            self._publish(route, self._layout.message(route.exchange, target.topic, body), retry)
+            self._publish(
+                destination,
+                self._rpc_format.message(destination.exchange, target.topic, body),
+                retry,
+            )
 
     def listen(self, target: Any, batch_size: int, batch_timeout: float | None) -> Listener:
         prefetch = self.prefetch_size or _REQUEST_PREFETCH
-        return self._listen(lambda session: RpcListener(session, self._layout, target, prefetch))
+        return self._listen(
+            lambda session: RpcListener(session, self._rpc_format, target, prefetch)
+        )
 
     def listen_for_notifications(
         self,
@@ -170,7 +178,13 @@ class Driver(base.BaseDriver):
         ]
         return self._listen(
             lambda session: NotificationListener(
-                session, self._layout, wanted, pool, prefetch, min(size, prefetch), batch_timeout
+                session,
+                self._rpc_format,
+                wanted,
+                pool,
+                prefetch,
+                min(size, prefetch),
+                batch_timeout,
             )
         )
 
@@ -181,7 +195,7 @@ class Driver(base.BaseDriver):
 
     def _call(
         self,
-        route: Route,
+        destination: Destination,
         write: Callable[[dict[str, Any]], Message],
         label: str,
         timeout: float | None,
@@ -193,15 +207,19 @@ class Driver(base.BaseDriver):
             deadline = session.loop.time() + left
             await self._await_broker(session, retry, left)
             return await caller.call(
-                route, write, label, deadline - session.loop.time(), monitor, False
+                destination, write, label, deadline - session.loop.time(), monitor, False
             )
 
         return self._run(call, math.inf if timeout is None else timeout)
 
-    def _publish(self, route: Route, message: Message, retry: int | None, **options: bool) -> None:
+    def _publish(
+        self, destination: Destination, message: Message, retry: int | None, **options: bool
+    ) -> None:
         async def publish(session: Session, _: Caller) -> None:
             await self._await_broker(session, retry, math.inf)
-            await session.send(route, message, self._patience(retry) + OPERATION_TIMEOUT, **options)
+            await session.send(
+                destination, message, self._patience(retry) + OPERATION_TIMEOUT, **options
+            )
 
         self._run(publish)
 
@@ -244,15 +262,17 @@ class Driver(base.BaseDriver):
                 if bus := self._buses.pop(os.getpid(), None):
                     await bus.close()
 
-        hub.portal().run(release)
+        hub.loop_thread().run(release)
 
     def _run(self, work: Callable[[Session, Caller], Awaitable[T]], timeout: float = math.inf) -> T:
         def on_loop() -> Awaitable[T]:  # where all of the driver's state is changed
             if (bus := self._buses.get(os.getpid())) is None:
-                bus = self._buses[os.getpid()] = Bus(self._settings, self._layout, Dialect())
+                bus = self._buses[os.getpid()] = Bus(
+                    self._settings, self._rpc_format, EventFormat()
+                )
             return work(*bus._link())
 
-        return hub.portal().run(on_loop, timeout)
+        return hub.loop_thread().run(on_loop, timeout)
 
 
 def _next_name(manager: Any) -> str:

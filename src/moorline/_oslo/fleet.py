@@ -27,7 +27,7 @@ _TRANSIENT_OPTIONS = _LIMITS | {
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
-class Fleet:
+class FleetOptions:
     """The fields are options of ``[oslo_messaging_rabbit]``."""
 
     amqp_durable_queues: bool

@@ -4,18 +4,18 @@ from collections.abc import Callable
 from functools import partial
 
 from moorline import _json
-from moorline._broker.consumer import Source
-from moorline._broker.outgoing import Route
+from moorline._broker.consumer import QueueSpec
+from moorline._broker.outgoing import Destination
 from moorline._core.ids import new_id
 from moorline._core.settings import Tuning
 from moorline._oslo import codec
-from moorline._oslo.fleet import Fleet
+from moorline._oslo.fleet import FleetOptions
 from moorline._rpc import wire
-from moorline._rpc.format import Layout, routing_key
+from moorline._rpc.format import RpcFormat, routing_key
 from moorline._transport.interface import Message, Topology
 
 
-class FleetLayout(Layout):
+class FleetRpcFormat(RpcFormat):
     """``unique`` makes the last part of the names of a process's own queues."""
 
     stock_peers = True
@@ -23,7 +23,7 @@ class FleetLayout(Layout):
     def __init__(
         self,
         tuning: Tuning,
-        fleet: Fleet,
+        fleet: FleetOptions,
         exchange: str,
         unique: Callable[[], str] | None = None,
         max_depth: int = _json.MAX_DEPTH,
@@ -31,42 +31,44 @@ class FleetLayout(Layout):
         super().__init__(tuning)
         self.fleet = fleet
         self.exchange = exchange
-        self.request_route = self.route_through(exchange, 1.0)
+        self.request_destination = self.destination_through(exchange, 1.0)
         self._unique = unique or new_id
         self._names_are_reused = unique is not None
         self._max_depth = max_depth
 
-    def route_through(self, exchange: str, retry_returned: float) -> Route:
+    def destination_through(self, exchange: str, retry_returned: float) -> Destination:
         # A quorum queue rejects while it elects a leader, and has then certainly not taken the
         # message. A classic one also rejects when it crashes, possibly after delivering.
         quorum = self.fleet.rabbit_quorum_queue
         topology = self.fleet.control(exchange)
         name = f"{exchange} (patience {retry_returned:g})"
-        return Route(name, topology, retry_returned, 0 if quorum else None, not quorum)
+        return Destination(name, topology, retry_returned, 0 if quorum else None, not quorum)
 
-    def requests(self, service: str, server: str | None, exchange: str | None = None) -> Source:
+    def requests(self, service: str, server: str | None, exchange: str | None = None) -> QueueSpec:
         key = routing_key(service, server)
-        return Source(key, self.fleet.control(exchange or self.exchange, key, key))
+        return QueueSpec(key, self.fleet.control(exchange or self.exchange, key, key))
 
-    def broadcast_route(self, service: str) -> Route:
-        return Route(f"{service}_fanout", self.fleet.fanout(service), None, None, True)
+    def broadcast_destination(self, service: str) -> Destination:
+        return Destination(f"{service}_fanout", self.fleet.fanout(service), None, None, True)
 
-    def broadcasts(self, service: str) -> Source:
+    def broadcasts(self, service: str) -> QueueSpec:
         if self.fleet.rabbit_stream_fanout:
             queue = f"{service}_fanout"
-            return Source(queue, self.fleet.fanout(service, queue), True, keep=True, stream=True)
+            return QueueSpec(queue, self.fleet.fanout(service, queue), True, keep=True, stream=True)
         queue = f"{service}_fanout_{self._unique()}"
         return self._own(
             queue, self.fleet.fanout(service, queue), partial(self.broadcasts, service)
         )
 
-    def replies(self) -> Source:
+    def replies(self) -> QueueSpec:
         queue = f"reply_{self._unique()}"
         return self._own(queue, self.fleet.reply(queue), self.replies)
 
-    def notification_route(self, exchange: str, key: str) -> Route:
+    def notification_destination(self, exchange: str, key: str) -> Destination:
         """A notifier declares the queue too, so that nothing is lost before a listener starts."""
-        return Route(f"{exchange} {key}", self.fleet.control(exchange, key, key), retry_rejected=0)
+        return Destination(
+            f"{exchange} {key}", self.fleet.control(exchange, key, key), retry_rejected=0
+        )
 
     def message(self, exchange: str, key: str, body: bytes, id: str | None = None) -> Message:
         return codec.compress(
@@ -80,6 +82,6 @@ class FleetLayout(Layout):
             body, codec.decode if enveloped else codec.decode_marked, self._max_depth
         )
 
-    def _own(self, queue: str, topology: Topology, again: Callable[[], Source]) -> Source:
+    def _own(self, queue: str, topology: Topology, again: Callable[[], QueueSpec]) -> QueueSpec:
         rename = None if self.fleet.rabbit_transient_quorum_queue else again
-        return Source(queue, topology, private=True, keep=self._names_are_reused, rename=rename)
+        return QueueSpec(queue, topology, private=True, keep=self._names_are_reused, rename=rename)

@@ -10,9 +10,9 @@ from typing import Any
 from oslo_messaging._drivers import base
 
 from moorline._broker.connector import OPERATION_TIMEOUT
-from moorline._broker.consumer import Source, Subscription
+from moorline._broker.consumer import Consumer, QueueSpec
 from moorline._broker.session import Session
-from moorline._handling.acknowledger import Settler
+from moorline._handling.acknowledger import Acknowledger
 from moorline._rpc import wire
 from moorline._threads import hub
 from moorline._threads.mailbox import Mailbox
@@ -37,10 +37,10 @@ class Listener(base.Listener):
     def __init__(self, session: Session, name: str, prefetch: int) -> None:
         super().__init__(1, None, prefetch)
         self.post = Mailbox(session.loop).post
-        self.settler = Settler(session, name)
+        self.acknowledger = Acknowledger(session, name)
         self._session = session
         self._pid = os.getpid()
-        self._subscriptions: list[Subscription] = []
+        self._consumers: list[Consumer] = []
         self._early: list[list[Any]] = []  # batches that came before start()
 
     @property
@@ -51,8 +51,8 @@ class Listener(base.Listener):
         """Like the stock driver, it waits for as long as the broker is down."""
         self._on_cleanup = on_cleanup
         try:
-            for subscription in self._subscriptions:
-                await self._session.wait_started(subscription, math.inf)
+            for consumer in self._consumers:
+                await self._session.wait_started(consumer, math.inf)
         except BaseException:
             await self._close()
             raise
@@ -64,7 +64,7 @@ class Listener(base.Listener):
             for batch in early:
                 on_incoming_callback(batch)
 
-        hub.portal().run(start)
+        hub.loop_thread().run(start)
 
     def stop(self) -> None:
         """What has arrived by now is handed over, and nothing after it."""
@@ -74,11 +74,11 @@ class Listener(base.Listener):
             self.on_incoming_callback = None
 
         if self.is_ours:
-            hub.portal().run(stop)
+            hub.loop_thread().run(stop)
 
     def cleanup(self) -> None:
         if self.is_ours:
-            hub.portal().run(self._close)
+            hub.loop_thread().run(self._close)
             self._on_cleanup(self)
 
     def hand_over(self, batch: list[Any]) -> None:
@@ -87,16 +87,16 @@ class Listener(base.Listener):
         else:
             self.on_incoming_callback(batch)
 
-    def _consume(self, source: Source, deliver: Callable[[Delivery], None]) -> Subscription:
-        self._subscriptions.append(self._session.subscribe(source, deliver, self.prefetch_size))
-        return self._subscriptions[-1]
+    def _consume(self, source: QueueSpec, deliver: Callable[[Delivery], None]) -> Consumer:
+        self._consumers.append(self._session.consume(source, deliver, self.prefetch_size))
+        return self._consumers[-1]
 
     async def _leave(self) -> None:
-        with self.settler.withholding():
-            await asyncio.gather(*(each.cancel() for each in self._subscriptions))
+        with self.acknowledger.withholding():
+            await asyncio.gather(*(each.cancel() for each in self._consumers))
 
     async def _close(self) -> None:
         with suppress(TimeoutError):
             async with asyncio.timeout(OPERATION_TIMEOUT):
-                await self.settler.wait_idle()
-        await asyncio.gather(*(each.close() for each in self._subscriptions))
+                await self.acknowledger.wait_idle()
+        await asyncio.gather(*(each.close() for each in self._consumers))

@@ -14,7 +14,7 @@ from oslo_messaging.rpc import client
 from moorline._core.numbers import seconds
 from moorline._core.settings import FilePath, Options, Settings
 from moorline._errors import ConfigError
-from moorline._oslo.format import FleetLayout
+from moorline._oslo.format import FleetRpcFormat
 from moorline._oslo.notifications import Notifications
 from moorline._oslo.options import RabbitOptions
 
@@ -24,7 +24,7 @@ _SCHEMES = ("rabbit", "kombu", "moorline", "amqp")
 
 def configure(
     files: FilePath | Sequence[FilePath], url: str | None, options: Options
-) -> tuple[Settings, FleetLayout, Notifications]:
+) -> tuple[Settings, FleetRpcFormat, Notifications]:
     paths = [files] if isinstance(files, str | os.PathLike) else list(files)
     names = [os.path.expanduser(path) for path in paths]
     try:
@@ -65,7 +65,7 @@ def _load(names: list[str]) -> cfg.ConfigOpts:
 
 def _configure(
     conf: cfg.ConfigOpts, url: str | None, options: Options
-) -> tuple[Settings, FleetLayout, Notifications]:
+) -> tuple[Settings, FleetRpcFormat, Notifications]:
     section: Any = conf[_NOTIFICATIONS]
     which = options.pop("oslo_transport", "rpc")
     if which not in ("rpc", "notifications"):
@@ -85,12 +85,12 @@ def _configure(
     if "timeout" not in options:
         options["timeout"] = seconds("rpc_response_timeout", conf.rpc_response_timeout)
     settings = rabbit.settings(options)
-    layout = FleetLayout(settings.tuning, rabbit.fleet(), exchange)
+    rpc_format = FleetRpcFormat(settings.tuning, rabbit.fleet(), exchange)
     elsewhere = url is None and _place(parsed) != _place(
         oslo_messaging.TransportURL.parse(conf, for_events)
     )
     enveloped = "messaging" not in section.driver
-    return settings, layout, Notifications(layout, section.topics, enveloped, elsewhere)
+    return settings, rpc_format, Notifications(rpc_format, section.topics, enveloped, elsewhere)
 
 
 def _place(url: Any) -> object:

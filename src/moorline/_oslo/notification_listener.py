@@ -9,12 +9,12 @@ from typing import Any
 from oslo_messaging._drivers import base
 
 from moorline import _json
-from moorline._broker.consumer import Source
+from moorline._broker.consumer import QueueSpec
 from moorline._broker.session import Session
-from moorline._handling.dedup import Ledger
+from moorline._handling.dedup import DedupCache
 from moorline._handling.limits import check_readable
 from moorline._handling.scheduler import Job
-from moorline._oslo.format import FleetLayout
+from moorline._oslo.format import FleetRpcFormat
 from moorline._oslo.listeners import Listener, split
 from moorline._transport.interface import Delivery, Topology
 
@@ -25,7 +25,7 @@ class NotificationListener(Listener):
     def __init__(
         self,
         session: Session,
-        layout: FleetLayout,
+        rpc_format: FleetRpcFormat,
         wanted: Iterable[tuple[str, str]],
         pool: str | None,
         prefetch: int,
@@ -34,31 +34,31 @@ class NotificationListener(Listener):
     ) -> None:
         super().__init__(session, pool or "notifications", prefetch)
         self.batch_size, self.batch_timeout = batch_size, batch_timeout
-        self._layout = layout
-        self._handled = Ledger()
+        self._rpc_format = rpc_format
+        self._handled = DedupCache()
         self._batch: list[_Notification] = []
         self._timer: asyncio.TimerHandle | None = None
         parts: dict[str, list[Topology]] = defaultdict(list)
         for exchange, key in wanted:
-            parts[pool or key].append(layout.fleet.control(exchange, pool or key, key))
+            parts[pool or key].append(rpc_format.fleet.control(exchange, pool or key, key))
         for queue, topologies in parts.items():
-            self._consume(Source(queue, _merge(topologies)), partial(self._deliver, queue))
+            self._consume(QueueSpec(queue, _merge(topologies)), partial(self._deliver, queue))
 
     def acknowledge(self, delivery: Delivery, id: object) -> None:
         if isinstance(id, str):
             self._handled.record(id[:100], b"")
-        self.settler.ack(delivery)
+        self.acknowledger.ack(delivery)
 
     def _deliver(self, queue: str, delivery: Delivery) -> None:
         try:
             check_readable(delivery, self._session.tuning.max_message_size)
-            fields = self._layout.unwrap(delivery.message)
+            fields = self._rpc_format.unwrap(delivery.message)
         except _json.Malformed as error:
-            self.settler.dead_letter(Job(delivery), queue, f"malformed: {error}")
+            self.acknowledger.dead_letter(Job(delivery), queue, f"malformed: {error}")
             return
         if isinstance(id := fields.get("_unique_id"), str) and self._handled.get(id) is not None:
             self._session.counters.duplicates += 1
-            self.settler.ack(delivery)
+            self.acknowledger.ack(delivery)
             return
         self._batch.append(_Notification(self, delivery, fields))
         if len(self._batch) >= self.batch_size:

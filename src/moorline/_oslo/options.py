@@ -10,7 +10,7 @@ from oslo_messaging._drivers import amqp, common, impl_rabbit
 from moorline._core.settings import Options, Settings, settings_for
 from moorline._core.url import Host, Url
 from moorline._errors import ConfigError
-from moorline._oslo.fleet import Fleet
+from moorline._oslo.fleet import FleetOptions
 
 GROUP = "oslo_messaging_rabbit"
 
@@ -37,8 +37,10 @@ class RabbitOptions:
             where is not None and where.location != cfg.Locations.opt_default
         )
 
-    def fleet(self) -> Fleet:
-        return Fleet(**{each.name: getattr(self, each.name) for each in dataclasses.fields(Fleet)})
+    def fleet(self) -> FleetOptions:
+        return FleetOptions(
+            **{each.name: getattr(self, each.name) for each in dataclasses.fields(FleetOptions)}
+        )
 
     def settings(self, overrides: Options, *, green: bool = False) -> Settings:
         hosts = [Host(h.hostname, h.port, h.username, h.password) for h in self._url.hosts]

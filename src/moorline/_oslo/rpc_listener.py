@@ -9,42 +9,44 @@ from oslo_messaging._drivers import base, common
 from oslo_serialization import jsonutils
 
 from moorline._broker.session import Session
-from moorline._oslo.format import FleetLayout
+from moorline._oslo.format import FleetRpcFormat
 from moorline._oslo.listeners import Listener, split
 from moorline._rpc import dispatch, wire
-from moorline._rpc.receiver import Reception, RequestJob
+from moorline._rpc.receiver import RequestJob, RequestReceiver
 from moorline._threads import hub
 
 log = logging.getLogger("moorline")
 
 
 class RpcListener(Listener):
-    def __init__(self, session: Session, layout: FleetLayout, target: Any, prefetch: int) -> None:
+    def __init__(
+        self, session: Session, rpc_format: FleetRpcFormat, target: Any, prefetch: int
+    ) -> None:
         super().__init__(session, target.topic, prefetch)
-        self.reception = _Reception(session, self, layout)
+        self.receiver = _Receiver(session, self, rpc_format)
         for source in (
-            layout.requests(target.topic, None, target.exchange),
-            layout.requests(target.topic, target.server, target.exchange),
-            layout.broadcasts(target.topic),
+            rpc_format.requests(target.topic, None, target.exchange),
+            rpc_format.requests(target.topic, target.server, target.exchange),
+            rpc_format.broadcasts(target.topic),
         ):
-            inlet = self.reception.open_inlet(source, None)
-            subscription = self._consume(source, partial(self.reception.deliver, inlet))
-            subscription.lull = partial(self.reception.lull, subscription)
+            request_queue = self.receiver.add_queue(source, None)
+            consumer = self._consume(source, partial(self.receiver.deliver, request_queue))
+            consumer.quiesce = partial(self.receiver.quiesce, consumer)
 
     async def _close(self) -> None:
-        await self.reception.stop()
+        await self.receiver.stop()
         await super()._close()
 
 
-class _Reception(Reception):
-    def __init__(self, session: Session, listener: RpcListener, layout: FleetLayout) -> None:
-        super().__init__(session, listener.settler, layout)
+class _Receiver(RequestReceiver):
+    def __init__(self, session: Session, listener: RpcListener, rpc_format: FleetRpcFormat) -> None:
+        super().__init__(session, listener.acknowledger, rpc_format)
         self._listener = listener
 
     async def start(self, job: RequestJob) -> str | None:
         """Why it must not run, if so."""
         await self._replier.wait_room()
-        await self._settler.wait_released()
+        await self._acknowledger.wait_released()
         if self._session.loop.time() >= job.deadline:
             self.expire(job)
             return "its caller has stopped waiting"
@@ -67,7 +69,7 @@ class _Request(base.RpcIncomingMessage):
 
     def acknowledge(self) -> None:
         """This comes just before the method runs, which it does not if this raises."""
-        if why := hub.portal().run(partial(self._listener.reception.start, self._job)):
+        if why := hub.loop_thread().run(partial(self._listener.receiver.start, self._job)):
             raise oslo_messaging.MessagingException(f"the request was not run: {why}")
 
     def requeue(self) -> None:
@@ -89,9 +91,9 @@ class _Request(base.RpcIncomingMessage):
                 body = wire.failure_body(
                     call_id, dispatch.bad_result(self._job.request.method, error)
                 )
-        self._listener.post(self._listener.reception.finish, self._job, body)
+        self._listener.post(self._listener.receiver.finish, self._job, body)
 
     def heartbeat(self) -> None:
-        """The reception sends those. Raising ends the thread that calls this."""
+        """The request receiver sends those. Raising ends the thread that calls this."""
         if self._replied:
             raise oslo_messaging.MessagingException("the call has ended")

@@ -12,33 +12,42 @@ from typing import Any
 
 from moorline import _json
 from moorline._broker import hooks
-from moorline._broker.consumer import Subscription
+from moorline._broker.consumer import Consumer
 from moorline._broker.deadlines import Deadlines
-from moorline._broker.outgoing import Outgoing, Route
-from moorline._broker.publisher import Lane
+from moorline._broker.outgoing import Destination, Outgoing
+from moorline._broker.publisher import Publisher
 from moorline._broker.session import Session
 from moorline._core import header
 from moorline._core.ids import new_id
 from moorline._errors import MoorlineError, OutcomeUnknown, OutcomeUnknownTimeout
 from moorline._handling.compression import expanded
 from moorline._rpc import wire
-from moorline._rpc.format import Layout
-from moorline._rpc.resend import LOOK_INTERVAL, Chase
+from moorline._rpc.format import RpcFormat
+from moorline._rpc.resend import LOOK_INTERVAL, CallResend
 from moorline._transport.interface import Delivery, Fault, Message
 
 log = logging.getLogger("moorline")
 
 _PREFETCH = 1024
-_CLOCKS, _CLOCK_TIMEOUT = Route("answers about the clock"), 3.0
+_CLOCKS, _CLOCK_TIMEOUT = Destination("answers about the clock"), 3.0
 
 
 class _Call:
     __slots__ = (
-        *("accepted", "answer", "chase", "label", "lane", "monitor", "note", "outgoing"),
+        *(
+            "accepted",
+            "answer",
+            "resend_state",
+            "label",
+            "publisher",
+            "monitor",
+            "note",
+            "outgoing",
+        ),
         *("reread", "result", "write"),
     )
 
-    lane: Lane
+    publisher: Publisher
     outgoing: Outgoing
     write: Callable[[dict[str, Any]], Message]
 
@@ -47,7 +56,7 @@ class _Call:
         self.label = label
         self.monitor = monitor
         self.accepted = 0  # its place among the calls that the broker has confirmed
-        self.chase: Chase | None = None
+        self.resend_state: CallResend | None = None
         self.note: str | None = None
         self.reread: _json.Reread | None = None
         self.result: Any = None
@@ -58,10 +67,10 @@ class _Call:
 
 
 class Caller:
-    def __init__(self, session: Session, layout: Layout) -> None:
-        self.layout = layout
+    def __init__(self, session: Session, rpc_format: RpcFormat) -> None:
+        self.rpc_format = rpc_format
         self._session = session
-        self._subscription: Subscription | None = None
+        self._consumer: Consumer | None = None
         self._calls: dict[str, _Call] = {}
         self._deadlines: Deadlines[_Call] = Deadlines(self._expire)
         self._accepted = 0
@@ -69,7 +78,7 @@ class Caller:
 
     async def call(
         self,
-        route: Route,
+        destination: Destination,
         write: Callable[[dict[str, Any]], Message],
         label: str,
         timeout: float,
@@ -80,11 +89,9 @@ class Caller:
         """``write`` makes the request, given the fields that make it a call."""
         loop, id = self._session.loop, new_id()
         deadline, wall_deadline = loop.time() + timeout, time.time() + timeout
-        if (subscription := self._subscription) is None or not subscription.started:
-            await self._session.wait_started(
-                subscription := self._listen(), timeout, f"call {label}"
-            )
-        message = _request(write, id, subscription.address, monitor)
+        if (consumer := self._consumer) is None or not consumer.started:
+            await self._session.wait_started(consumer := self._listen(), timeout, f"call {label}")
+        message = _request(write, id, consumer.address, monitor)
         if timeout < math.inf:
             message.headers = {
                 **(message.headers or {}),
@@ -94,36 +101,36 @@ class Caller:
         call.outgoing = Outgoing(
             message, deadline, partial(self._sent, call), True, True, resend=resend
         )
-        call.lane, call.write = self._session.lane(route), write
+        call.publisher, call.write = self._session.publisher(destination), write
         try:
             if hooks.tracer is None:
-                call.lane.submit(call.outgoing)
+                call.publisher.submit(call.outgoing)
                 return convert(await call.answer, call.reread)
             with hooks.tracer.sending(message, "call", label):
-                call.lane.submit(call.outgoing)
+                call.publisher.submit(call.outgoing)
                 return convert(await call.answer, call.reread)
         finally:
             del self._calls[id]
             self._deadlines.remove(call)
-            call.lane.withdraw(call.outgoing)
+            call.publisher.withdraw(call.outgoing)
             del call.outgoing  # it refers back to the call
 
     def close(self) -> None:
-        """Call this after the session's lanes have failed what they had not sent."""
+        """Call this after the session's publishers have failed what they had not sent."""
         self._deadlines.close()
         for call in self._calls.values():
             call.fail(OutcomeUnknown(f"the bus was closed while {call.label} was waiting"))
 
-    def _listen(self) -> Subscription:
-        if self._subscription is None and not self.layout.stock_peers:
-            self._session.supervisor.start("chasing calls", self._chase)
-        if self._subscription is None or self._subscription.ended:
-            self._subscription = self._session.subscribe(
-                self.layout.replies(), self._receive, _PREFETCH
+    def _listen(self) -> Consumer:
+        if self._consumer is None and not self.rpc_format.stock_peers:
+            self._session.supervisor.start("re-sending of stuck calls", self._resend_stuck)
+        if self._consumer is None or self._consumer.ended:
+            self._consumer = self._session.consume(
+                self.rpc_format.replies(), self._receive, _PREFETCH
             )
-            self._subscription.on_rebuilt = self._ask_all_again
-            self._subscription.is_awaited = lambda: bool(self._calls)
-        return self._subscription
+            self._consumer.on_rebuilt = self._ask_all_again
+            self._consumer.is_awaited = lambda: bool(self._calls)
+        return self._consumer
 
     def _sent(self, call: _Call, error: MoorlineError | None) -> None:
         if error is None:
@@ -133,9 +140,9 @@ class Caller:
         else:
             call.fail(error)
             return
-        self._wait_for_word(call)
+        self._wait_for_progress(call)
 
-    def _wait_for_word(self, call: _Call) -> None:
+    def _wait_for_progress(self, call: _Call) -> None:
         silence = math.inf if call.monitor is None else self._session.loop.time() + call.monitor
         self._deadlines.set(call, min(call.outgoing.deadline, silence))
 
@@ -145,8 +152,8 @@ class Caller:
             self._ask_again(call)
 
     def _ask_again(self, call: _Call) -> None:
-        assert self._subscription is not None
-        old, address = call.outgoing, self._subscription.address
+        assert self._consumer is not None
+        old, address = call.outgoing, self._consumer.address
         moved = old.message.reply_to != address
         if not (call.accepted or moved) or not old.resend or self._session.closed:
             return
@@ -154,31 +161,31 @@ class Caller:
         if moved:
             message = _request(call.write, str(message.message_id), address, call.monitor)
             message.headers = old.message.headers
-        unsent = not call.accepted and call.lane.is_unwritten(old)
-        call.lane.withdraw(old)
+        unsent = not call.accepted and call.publisher.is_unwritten(old)
+        call.publisher.withdraw(old)
         call.accepted = 0
         call.outgoing = replace(old, message=message, maybe_sent=not unsent, refusals=0)
-        call.lane = self._session.lane(call.lane.route)
-        call.lane.submit(call.outgoing)
+        call.publisher = self._session.publisher(call.publisher.destination)
+        call.publisher.submit(call.outgoing)
 
-    async def _chase(self) -> None:
+    async def _resend_stuck(self) -> None:
         while True:
             await asyncio.sleep(LOOK_INTERVAL)
-            doubts: dict[str, list[tuple[int, Chase]]] = {}
+            doubts: dict[str, list[tuple[int, CallResend]]] = {}
             for call in list(self._calls.values()) if not self._session.consuming.trouble else ():
                 if call.accepted:
-                    chase = call.chase = call.chase or Chase()
-                    if chase.is_lost:
+                    resend_state = call.resend_state = call.resend_state or CallResend()
+                    if resend_state.is_lost:
                         call.fail(OutcomeUnknown(f"no worker has {call.label} now: {call.note}"))
-                    elif chase.look():
+                    elif resend_state.look():
                         self._ask_again(call)
-                    elif chase.in_doubt:
+                    elif resend_state.in_doubt:
                         queue = call.outgoing.message.routing_key
-                        doubts.setdefault(queue, []).append((call.accepted, chase))
+                        doubts.setdefault(queue, []).append((call.accepted, resend_state))
             self._answered = {queue: self._answered.get(queue, 0) for queue in doubts}
             await asyncio.gather(*(self._resolve(queue, calls) for queue, calls in doubts.items()))
 
-    async def _resolve(self, queue: str, calls: list[tuple[int, Chase]]) -> None:
+    async def _resolve(self, queue: str, calls: list[tuple[int, CallResend]]) -> None:
         """A call has left its queue if a later one has been answered, or the queue is empty."""
         gone: float = self._answered[queue]
         connector = self._session.consuming
@@ -187,15 +194,15 @@ class Caller:
                 async with asyncio.timeout(connector.vigil.brief):
                     state = await connection.inspect(queue)
                     gone = gone if state.ready or state.is_blank else math.inf
-        for place, chase in calls:
+        for place, resend_state in calls:
             if place < gone:
-                chase.saw_taken()
+                resend_state.saw_taken()
 
     def _receive(self, delivery: Delivery) -> None:
         delivery.receiver.ack(delivery.tag)
         try:
             message = expanded(delivery.message, self._session.tuning.max_message_size)
-            reply = wire.parse_reply(self.layout.unwrap(message))
+            reply = wire.parse_reply(self.rpc_format.unwrap(message))
         except _json.Malformed as error:
             log.warning("discarding a malformed reply: %s", error)
             return
@@ -215,20 +222,22 @@ class Caller:
         elif reply.ending:
             call.answer.set_result(call.result if reply.result is None else reply.result)
         elif reply.note is not None:
-            call.note, call.chase = reply.note, call.chase or Chase()
-            call.chase.refused = True
+            call.note, call.resend_state = reply.note, call.resend_state or CallResend()
+            call.resend_state.refused = True
         else:
             if reply.result is not None:  # old oslo.messaging servers end in a second message
                 call.result = reply.result
-            quarantined = reply.quarantined or bool(call.chase and call.chase.quarantined)
-            call.chase = Chase(taken=True, quarantined=quarantined)
-            self._wait_for_word(call)
+            quarantined = reply.quarantined or bool(
+                call.resend_state and call.resend_state.quarantined
+            )
+            call.resend_state = CallResend(taken=True, quarantined=quarantined)
+            self._wait_for_progress(call)
 
     def _tell_time(self, question: wire.Reply) -> None:
         session = self._session
         if not session.closed and (answer := wire.clock_answer(question, time.time())):
             deadline = session.loop.time() + _CLOCK_TIMEOUT
-            session.lane(_CLOCKS).submit(Outgoing(answer, deadline, lambda _: None, False))
+            session.publisher(_CLOCKS).submit(Outgoing(answer, deadline, lambda _: None, False))
 
     def _expire(self, call: _Call) -> None:
         self._deadlines.remove(call)

@@ -17,7 +17,7 @@ from moorline._handling.context import Context
 from moorline._handling.service import Method, describe
 from moorline._rpc import dispatch, wire
 from moorline._rpc.caller import Caller
-from moorline._rpc.format import Layout, routing_key
+from moorline._rpc.format import RpcFormat, routing_key
 from moorline._transport.interface import Message
 
 P = ParamSpec("P")
@@ -99,15 +99,15 @@ class Client:
         """
         session, caller = self._link()
         name, known, arguments = self._resolve(method, args, kwargs)
-        route = caller.layout.request_route
+        destination = caller.rpc_format.request_destination
         write = partial(
-            self._message, session, caller.layout, route.exchange, name, known, arguments
+            self._message, session, caller.rpc_format, destination.exchange, name, known, arguments
         )
-        label, resend = f"{self._key}.{name}", _may_resend(caller.layout, known)
+        label, resend = f"{self._key}.{name}", _may_resend(caller.rpc_format, known)
         convert = _json.unchecked if known is None else known.signature.result_converter
         try:
             return await caller.call(
-                route, write, label, self._timeout, self._monitor, resend, convert
+                destination, write, label, self._timeout, self._monitor, resend, convert
             )
         except _json.Malformed as error:
             raise dispatch.bad_result(name, error) from None
@@ -159,16 +159,22 @@ class Client:
                 )
             except _json.Malformed as error:
                 raise InvalidMessage(f"{name}: {error}") from None
-        layout, id = caller.layout, new_id()
-        route = layout.broadcast_route(self._service) if everyone else layout.request_route
+        rpc_format, id = caller.rpc_format, new_id()
+        destination = (
+            rpc_format.broadcast_destination(self._service)
+            if everyone
+            else rpc_format.request_destination
+        )
         message = self._message(
-            session, layout, route.exchange, name, known, arguments, {"_unique_id": id}
+            session, rpc_format, destination.exchange, name, known, arguments, {"_unique_id": id}
         )
         message.message_id, message.timestamp = id, int(time.time())
         if everyone:
             message.routing_key = ""
-        resend = _may_resend(layout, known)
-        sending = session.send(route, message, self._timeout, mandatory=not everyone, resend=resend)
+        resend = _may_resend(rpc_format, known)
+        sending = session.send(
+            destination, message, self._timeout, mandatory=not everyone, resend=resend
+        )
         await hooks.traced(
             sending, message, "broadcast" if everyone else "cast", f"{self._key}.{name}"
         )
@@ -200,7 +206,7 @@ class Client:
     def _message(
         self,
         session: Session,
-        layout: Layout,
+        rpc_format: RpcFormat,
         exchange: str,
         name: str,
         known: Method | None,
@@ -213,8 +219,8 @@ class Client:
             fields["namespace"] = known.namespace
         fields.update(self._fields)
         body = session.check_size(wire.request_body(fields, name, arguments))
-        return layout.message(exchange, self._key, body)
+        return rpc_format.message(exchange, self._key, body)
 
 
-def _may_resend(layout: Layout, known: Method | None) -> bool:
-    return not layout.stock_peers or (known is not None and known.idempotent)
+def _may_resend(rpc_format: RpcFormat, known: Method | None) -> bool:
+    return not rpc_format.stock_peers or (known is not None and known.idempotent)

@@ -14,13 +14,13 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
-from moorline._broker.consumer import Subscription
+from moorline._broker.consumer import Consumer
 from moorline._broker.session import Session
 from moorline._core import header
 from moorline._core.ids import new_id
 from moorline._errors import MoorlineError
 from moorline._rpc import wire
-from moorline._rpc.format import Layout
+from moorline._rpc.format import RpcFormat
 from moorline._rpc.replier import Replier
 from moorline._transport.interface import Delivery, Message
 
@@ -42,13 +42,13 @@ class _Caller:
 class CallerClocks:
     """Callers go by their reply queues."""
 
-    def __init__(self, session: Session, layout: Layout, replier: Replier) -> None:
+    def __init__(self, session: Session, rpc_format: RpcFormat, replier: Replier) -> None:
         self._session = session
-        self._layout = layout
+        self._rpc_format = rpc_format
         self._replier = replier
         self._callers: dict[str, _Caller] = {}
         self._questions: dict[str | None, asyncio.Future[int]] = {}
-        self._answers: Subscription | None = None
+        self._answers: Consumer | None = None
         self._closed = False
 
     def time_left(self, message: Message, queue: str) -> float:
@@ -101,7 +101,7 @@ class CallerClocks:
 
     async def _listen(self) -> str:
         if not self._closed and (self._answers is None or self._answers.ended):
-            self._answers = self._session.subscribe(self._layout.replies(), self._receive, 64)
+            self._answers = self._session.consume(self._rpc_format.replies(), self._receive, 64)
             self._answers.is_awaited = lambda: False
         if self._answers is None:
             raise TimeoutError

@@ -3,22 +3,22 @@
 When a consumer of a quorum queue is cancelled, messages already on their way to it are put back
 and flagged as redelivered, and a flagged request is one that no worker may run. Nothing is on its
 way to a consumer whose prefetch is full. So a stopping worker withholds its acknowledgements, and
-fills what room is left with messages that every worker ignores, before it cancels.
+fills what room is left with fillers, which every worker ignores, before it cancels.
 """
 
 import asyncio
 from contextlib import suppress
 
-from moorline._broker.consumer import Subscription
-from moorline._broker.outgoing import Route
+from moorline._broker.consumer import Consumer
+from moorline._broker.outgoing import Destination
 from moorline._broker.session import Session
 from moorline._errors import MoorlineError
 from moorline._rpc import wire
 from moorline._transport.interface import Message
 
-BALLAST = "moorline.ballast"
+FILLER = "moorline.ballast"
 
-_ROUTE = Route("ballast", retry_returned=None, retry_rejected=None)
+_DESTINATION = Destination("fillers", retry_returned=None, retry_rejected=None)
 _TIMEOUT = 3.0
 _MAX_BATCH = 1024
 
@@ -29,8 +29,8 @@ def quiet_request(like: wire.Request) -> bytes:
     return wire.request_body(fields, "moorline_ballast_ignore_errors", {})
 
 
-async def fill(session: Session, subscription: Subscription, body: bytes) -> None:
-    receiver, queue = subscription.receiver, subscription.source.queue
+async def fill(session: Session, consumer: Consumer, body: bytes) -> None:
+    receiver, queue = consumer.receiver, consumer.source.queue
     share = 1  # other workers take their turn, so it takes more than the room that is left
     with suppress(TimeoutError):
         async with asyncio.timeout(_TIMEOUT):
@@ -50,9 +50,9 @@ def _is_blocked(session: Session) -> bool:
 
 
 async def _send(session: Session, queue: str, body: bytes) -> bool:
-    message = Message("", queue, body, type=BALLAST, expiration=int(_TIMEOUT * 1000))
+    message = Message("", queue, body, type=FILLER, expiration=int(_TIMEOUT * 1000))
     try:
-        await session.send(_ROUTE, message, _TIMEOUT)
+        await session.send(_DESTINATION, message, _TIMEOUT)
     except MoorlineError:
         return False
     return True

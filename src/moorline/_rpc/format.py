@@ -3,8 +3,8 @@
 from typing import Any
 
 from moorline._broker import declarations
-from moorline._broker.consumer import Source
-from moorline._broker.outgoing import Route
+from moorline._broker.consumer import QueueSpec
+from moorline._broker.outgoing import Destination
 from moorline._core.ids import new_id
 from moorline._core.settings import Tuning
 from moorline._rpc import wire
@@ -18,7 +18,7 @@ def routing_key(service: str, server: str | None) -> str:
     return service if server is None else f"{service}.{server}"
 
 
-class Layout:
+class RpcFormat:
     """Among moorline's own processes. A fleet of oslo.messaging's has a subclass."""
 
     #: Whether a server may be one that runs every copy of a request that it gets.
@@ -26,32 +26,32 @@ class Layout:
 
     #: Straight to the queue. Through an exchange, a rejection could come from some other queue that
     #: is bound there, and would not mean that the request did not run.
-    request_route = Route("requests")
+    request_destination = Destination("requests")
 
     def __init__(self, tuning: Tuning) -> None:
         self._tuning = tuning
 
-    def requests(self, service: str, server: str | None) -> Source:
+    def requests(self, service: str, server: str | None) -> QueueSpec:
         queue = declarations.quorum(routing_key(service, server))
         binding = Binding(_EXCHANGE.name, queue.name, queue.name)
         queues = declarations.dead_letters(service), queue
-        return Source(queue.name, Topology((_EXCHANGE,), queues, (binding,)))
+        return QueueSpec(queue.name, Topology((_EXCHANGE,), queues, (binding,)))
 
-    def broadcast_route(self, service: str) -> Route:
+    def broadcast_destination(self, service: str) -> Destination:
         exchange = Exchange(f"{service}_fanout", "fanout")
-        return Route(exchange.name, Topology((exchange,)), partial_rejections=True)
+        return Destination(exchange.name, Topology((exchange,)), partial_rejections=True)
 
-    def broadcasts(self, service: str) -> Source:
+    def broadcasts(self, service: str) -> QueueSpec:
         exchange = Exchange(f"{service}_fanout", "fanout")
         queue = declarations.quorum(f"{exchange.name}_{new_id()}", self._expiring())
         binding = Binding(exchange.name, queue.name, service)
-        return Source(
+        return QueueSpec(
             queue.name, Topology((exchange,), (queue,), (binding,)), private=True, rebind=True
         )
 
-    def replies(self) -> Source:
+    def replies(self) -> QueueSpec:
         queue = declarations.quorum(f"reply_{new_id()}", self._expiring())
-        return Source(queue.name, Topology(queues=(queue,)), private=True)
+        return QueueSpec(queue.name, Topology(queues=(queue,)), private=True)
 
     def message(self, exchange: str, key: str, body: bytes, id: str | None = None) -> Message:
         return Message(exchange, key, body, id, content_encoding="utf-8")

@@ -1,6 +1,6 @@
 """Admits each request once, and answers it. Subclasses say how it is run.
 
-A request is *open* from its arrival until its outcome is known, and in the ledger after that. A
+A request is *open* from its arrival until its outcome is known, and in the cache after that. A
 copy of either kind never runs: it waits on the open one, or is given the remembered reply.
 """
 
@@ -14,14 +14,14 @@ from functools import partial
 from typing import Any
 
 from moorline import _json
-from moorline._broker.consumer import Source, Subscription
+from moorline._broker.consumer import Consumer, QueueSpec
 from moorline._broker.session import Session
 from moorline._core import header
 from moorline._errors import InvalidArguments, RemoteError
 from moorline._handling import failures
-from moorline._handling.acknowledger import Settler
+from moorline._handling.acknowledger import Acknowledger
 from moorline._handling.compression import expanded
-from moorline._handling.dedup import Ledger
+from moorline._handling.dedup import DedupCache
 from moorline._handling.handoff import Handoff
 from moorline._handling.limits import check_readable
 from moorline._handling.quarantine import SUSPECT, SUSPECT_CALL, Quarantine, returns_in_quarantine
@@ -30,9 +30,9 @@ from moorline._handling.service import Method
 from moorline._rpc import filler, wire
 from moorline._rpc.admission import Verdict, is_repeated, verdict
 from moorline._rpc.clocks import CallerClocks
-from moorline._rpc.format import Layout
+from moorline._rpc.format import RpcFormat
 from moorline._rpc.replier import Replier
-from moorline._rpc.resend import WORD_INTERVAL
+from moorline._rpc.resend import PROGRESS_INTERVAL
 from moorline._transport.interface import Delivery
 
 _UNVOUCHED = "it was re-sent or redelivered, and another worker may have run it already"
@@ -40,29 +40,40 @@ _REPLY_SLACK = 1.0
 
 
 @dataclass(slots=True)
-class Inlet:
+class RequestQueue:
     """A queue of requests, with this worker's memory of it."""
 
-    source: Source
+    source: QueueSpec
     quarantine: Quarantine | None = None
     handoff: Handoff | None = None  # if workers with other code may read it too
-    ledger: Ledger = field(default_factory=Ledger)
-    unstarted: Ledger = field(default_factory=Ledger)  # that the broker took back from us
+    dedup: DedupCache = field(default_factory=DedupCache)
+    unstarted: DedupCache = field(default_factory=DedupCache)  # that the broker took back from us
     open: dict[str, "RequestJob"] = field(default_factory=dict)
 
 
 class RequestJob(Job):
     __slots__ = (
-        *("arguments", "awaited_until", "begun", "deadline", "id", "inlet", "method", "monitor"),
+        *(
+            "arguments",
+            "awaited_until",
+            "begun",
+            "deadline",
+            "id",
+            "request_queue",
+            "method",
+            "monitor",
+        ),
         *("repeated", "request"),
     )
 
     arguments: dict[str, Any]
     method: Method
 
-    def __init__(self, delivery: Delivery, inlet: Inlet, request: wire.Request) -> None:
+    def __init__(
+        self, delivery: Delivery, request_queue: RequestQueue, request: wire.Request
+    ) -> None:
         super().__init__(delivery)
-        self.inlet = inlet
+        self.request_queue = request_queue
         self.request = request
         self.id = request.id
         # A replayed dead letter is meant to run, so it is not a copy of the request that failed.
@@ -75,16 +86,16 @@ class RequestJob(Job):
         self.monitor: asyncio.TimerHandle | None = None
 
 
-class Reception(ABC):
-    def __init__(self, session: Session, settler: Settler, layout: Layout) -> None:
+class RequestReceiver(ABC):
+    def __init__(self, session: Session, acknowledger: Acknowledger, rpc_format: RpcFormat) -> None:
         self._session = session
         self._counters = session.counters
-        self._settler = settler
-        self._layout = layout
-        self._replier = Replier(session, settler, layout)
-        self._ballast = b""
-        self._clocks = CallerClocks(session, layout, self._replier)
-        self._inlets: list[Inlet] = []
+        self._acknowledger = acknowledger
+        self._rpc_format = rpc_format
+        self._replier = Replier(session, acknowledger, rpc_format)
+        self._filler = b""
+        self._clocks = CallerClocks(session, rpc_format, self._replier)
+        self._request_queues: list[RequestQueue] = []
         self._reporter: asyncio.TimerHandle | None = None
 
     @abstractmethod
@@ -95,20 +106,22 @@ class Reception(ABC):
     def _submit(self, job: RequestJob) -> None:
         """Run it in due course, and then call ``finish``."""
 
-    def open_inlet(self, source: Source, quarantine: Quarantine | None) -> Inlet:
-        self._inlets.append(inlet := Inlet(source, quarantine))
+    def add_queue(self, source: QueueSpec, quarantine: Quarantine | None) -> RequestQueue:
+        self._request_queues.append(request_queue := RequestQueue(source, quarantine))
         if quarantine is not None:
-            quarantine.takers[source.queue] = partial(self.deliver, inlet, quarantined=True)
-        return inlet
+            quarantine.takers[source.queue] = partial(self.deliver, request_queue, quarantined=True)
+        return request_queue
 
-    def deliver(self, inlet: Inlet, delivery: Delivery, quarantined: bool = False) -> None:
-        if delivery.message.type == filler.BALLAST:
-            self._settler.ack(delivery)
+    def deliver(
+        self, request_queue: RequestQueue, delivery: Delivery, quarantined: bool = False
+    ) -> None:
+        if delivery.message.type == filler.FILLER:
+            self._acknowledger.ack(delivery)
             return
         try:
-            job = RequestJob(delivery, inlet, wire.parse_request(self._unwrap(delivery)))
+            job = RequestJob(delivery, request_queue, wire.parse_request(self._unwrap(delivery)))
         except _json.Malformed as error:
-            self._malformed(inlet, delivery, error)
+            self._malformed(request_queue, delivery, error)
             return
         if self._is_copy(job) or self._is_late(job, quarantined):
             return
@@ -117,15 +130,15 @@ class Reception(ABC):
         except RemoteError as refusal:
             self._decline(job, refusal)
             return
-        if self._layout.stock_peers and not self._ballast:
-            self._ballast = filler.quiet_request(job.request)
+        if self._rpc_format.stock_peers and not self._filler:
+            self._filler = filler.quiet_request(job.request)
         if job.repeated or quarantined:
             self._admit_repeated(job, idempotent, quarantined)
         else:
             self._admit(job)
 
     def _admit_repeated(self, job: RequestJob, idempotent: bool, quarantined: bool) -> None:
-        delivery, inlet = job.delivery, job.inlet
+        delivery, request_queue = job.delivery, job.request_queue
         returns = returns_in_quarantine(delivery, quarantined)
         suspect_after = SUSPECT_CALL if job.request.call_id else SUSPECT
         decision = verdict(
@@ -136,9 +149,9 @@ class Reception(ABC):
         )
         if decision is Verdict.REFUSE:
             self._refuse(job)
-        elif decision is Verdict.QUARANTINE and inlet.quarantine is not None:
+        elif decision is Verdict.QUARANTINE and request_queue.quarantine is not None:
             self._note(job, quarantined=True)
-            inlet.quarantine.admit(job, inlet.source.queue)
+            request_queue.quarantine.admit(job, request_queue.source.queue)
         else:
             job.suspect = delivery.redeliveries > suspect_after if returns is None else returns > 0
             if job.suspect:
@@ -154,25 +167,25 @@ class Reception(ABC):
             self.skip(job)
             return False
         job.begun = True
-        self._settler.ack(job.delivery)
+        self._acknowledger.ack(job.delivery)
         return True
 
     def skip(self, job: RequestJob) -> None:
         self.close(job)
-        if job.id is not None and self._layout.stock_peers:
-            job.inlet.unstarted.record(job.id, b"")
+        if job.id is not None and self._rpc_format.stock_peers:
+            job.request_queue.unstarted.record(job.id, b"")
 
     @asynccontextmanager
-    async def lull(self, subscription: Subscription) -> AsyncIterator[None]:
+    async def quiesce(self, consumer: Consumer) -> AsyncIterator[None]:
         """Meanwhile no request is on its way, so the consumer can be cancelled without harm."""
-        source = subscription.source
-        with self._settler.withholding():
+        source = consumer.source
+        with self._acknowledger.withholding():
             if (
                 not source.private
                 and source.has("x-queue-type") == "quorum"
-                and (self._ballast or not self._layout.stock_peers)
+                and (self._filler or not self._rpc_format.stock_peers)
             ):
-                await filler.fill(self._session, subscription, self._ballast)
+                await filler.fill(self._session, consumer, self._filler)
             yield
 
     def fail(self, job: RequestJob, error: RemoteError) -> None:
@@ -184,7 +197,9 @@ class Reception(ABC):
             and job.request.call_id is None
             and (error := wire.parse_reply(wire.unwrap(reply)).failure)
         ):
-            self._bury(job, str(error), error.traceback if isinstance(error, RemoteError) else "")
+            self._dead_letter(
+                job, str(error), error.traceback if isinstance(error, RemoteError) else ""
+            )
         else:
             self._remember(job, reply)
             self._answer(job, reply)
@@ -192,28 +207,28 @@ class Reception(ABC):
     def expire(self, job: RequestJob) -> None:
         self.close(job)
         self._counters.expired += 1
-        self._settler.ack(job.delivery)
+        self._acknowledger.ack(job.delivery)
 
     def close(self, job: RequestJob) -> None:
         if job.id is not None:
-            job.inlet.open.pop(job.id, None)
+            job.request_queue.open.pop(job.id, None)
         if job.monitor is not None:
             job.monitor.cancel()
 
     def _unwrap(self, delivery: Delivery) -> dict[str, Any]:
         check_readable(delivery, max_size := self._session.tuning.max_message_size)
-        return self._layout.unwrap(expanded(delivery.message, max_size))
+        return self._rpc_format.unwrap(expanded(delivery.message, max_size))
 
     def _is_copy(self, job: RequestJob) -> bool:
         if job.id is None:
             return False
-        if (original := job.inlet.open.get(job.id)) is not None:
+        if (original := job.request_queue.open.get(job.id)) is not None:
             original.request.reply_queue = job.request.reply_queue  # the caller may have moved
             if original.delivery.live or original.begun:
-                self._settler.ack(job.delivery)
+                self._acknowledger.ack(job.delivery)
             else:
                 original.delivery = job.delivery
-        elif (reply := job.inlet.ledger.get(job.id)) is not None:
+        elif (reply := job.request_queue.dedup.get(job.id)) is not None:
             self._answer(job, reply)
         else:
             return False
@@ -223,9 +238,11 @@ class Reception(ABC):
     def _can_vouch(self, job: RequestJob) -> bool:
         if job.id is None:
             return False
-        if job.inlet.source.private:
-            return job.inlet.ledger.would_know(job.delivery.message.timestamp)
-        return job.delivery.redeliveries == 1 and job.inlet.unstarted.get(job.id) is not None
+        if job.request_queue.source.private:
+            return job.request_queue.dedup.would_know(job.delivery.message.timestamp)
+        return (
+            job.delivery.redeliveries == 1 and job.request_queue.unstarted.get(job.id) is not None
+        )
 
     def _is_late(self, job: RequestJob, quarantined: bool) -> bool:
         if (queue := job.request.reply_queue) is None:
@@ -237,7 +254,7 @@ class Reception(ABC):
             job.awaited_until = now + (message.expiration / 1000 if message.expiration else left)
             return False
         if not self._clocks.check(
-            queue, partial(self.deliver, job.inlet, job.delivery, quarantined)
+            queue, partial(self.deliver, job.request_queue, job.delivery, quarantined)
         ):
             self.expire(job)
         return True
@@ -245,31 +262,35 @@ class Reception(ABC):
     def _decline(self, job: RequestJob, refusal: RemoteError) -> None:
         """Other workers may have newer code."""
         is_call = job.request.call_id is not None
-        if job.inlet.handoff is None:
+        if job.request_queue.handoff is None:
             self.fail(job, refusal)
         else:
             refuse = partial(self.fail, job, refusal)
-            job.inlet.handoff.decline(job, refuse, job.deadline if is_call else None)
+            job.request_queue.handoff.decline(job, refuse, job.deadline if is_call else None)
 
     def _admit(self, job: RequestJob) -> None:
         if job.id is not None:
-            job.inlet.open[job.id] = job
+            job.request_queue.open[job.id] = job
         if job.request.monitor is not None:
             self._report_progress(job)
-        if self._reporter is None and not self._layout.stock_peers:
-            self._reporter = self._session.loop.call_later(WORD_INTERVAL, self._send_word, {})
+        if self._reporter is None and not self._rpc_format.stock_peers:
+            self._reporter = self._session.loop.call_later(PROGRESS_INTERVAL, self._report_held, {})
         self._submit(job)
 
-    def _send_word(self, before: dict[RequestJob, None]) -> None:
-        """Tell callers of the calls that were in hand last time too, lest they ask again."""
+    def _report_held(self, before: dict[RequestJob, None]) -> None:
+        """Report progress on calls held since the last report, so callers do not re-send them."""
         loop = self._session.loop
-        held = dict.fromkeys(job for inlet in self._inlets for job in inlet.open.values())
+        held = dict.fromkeys(
+            job for request_queue in self._request_queues for job in request_queue.open.values()
+        )
         if self._session.can_publish:
             for job in held:
                 if job in before and loop.time() < job.awaited_until:
                     self._note(job)
         going_on = held and not self._session.closed
-        self._reporter = loop.call_later(WORD_INTERVAL, self._send_word, held) if going_on else None
+        self._reporter = (
+            loop.call_later(PROGRESS_INTERVAL, self._report_held, held) if going_on else None
+        )
 
     def _report_progress(self, job: RequestJob) -> None:
         request, loop = job.request, self._session.loop
@@ -282,13 +303,13 @@ class Reception(ABC):
             self._replier.notify(request.reply_queue, wire.progress_body(request.call_id))
             job.monitor = loop.call_later(max(0.1, request.monitor / 3), self._report_progress, job)
 
-    def _bury(self, job: RequestJob, reason: str, traceback: str = "") -> None:
+    def _dead_letter(self, job: RequestJob, reason: str, traceback: str = "") -> None:
         """It stays open until it is a dead letter, or a copy would be acknowledged as finished."""
         if job.id is not None:
-            job.inlet.open[job.id] = job
-        self._settler.dead_letter(
+            job.request_queue.open[job.id] = job
+        self._acknowledger.dead_letter(
             job,
-            job.inlet.source.queue,
+            job.request_queue.source.queue,
             reason,
             traceback,
             lambda moved: self._remember(job, b"" if moved else None),
@@ -297,7 +318,7 @@ class Reception(ABC):
     def _remember(self, job: RequestJob, reply: bytes | None) -> None:
         self.close(job)
         if job.id is not None:
-            job.inlet.ledger.record(job.id, reply, job.delivery.message.timestamp)
+            job.request_queue.dedup.record(job.id, reply, job.delivery.message.timestamp)
 
     def _answer(self, job: RequestJob, reply: bytes) -> None:
         request = job.request
@@ -306,25 +327,27 @@ class Reception(ABC):
                 job, request.call_id, request.reply_queue, reply, job.awaited_until + _REPLY_SLACK
             )
         else:
-            self._settler.ack(job.delivery)
+            self._acknowledger.ack(job.delivery)
 
     def _refuse(self, job: RequestJob) -> None:
         self._counters.unvouched += 1
         if job.request.call_id is None:
-            self._bury(job, f"not run here: {_UNVOUCHED}")
+            self._dead_letter(job, f"not run here: {_UNVOUCHED}")
             return
         # The first worker's reply may still come, so the caller gives it a while.
         self._note(job, f"one worker did not run it, as {_UNVOUCHED}")
-        self._settler.ack(job.delivery)
+        self._acknowledger.ack(job.delivery)
 
-    def _malformed(self, inlet: Inlet, delivery: Delivery, error: _json.Malformed) -> None:
+    def _malformed(
+        self, request_queue: RequestQueue, delivery: Delivery, error: _json.Malformed
+    ) -> None:
         reason = failures.clip(f"malformed: {error}")
         call_id, queue = wire.return_address(delivery.message, lambda _: self._unwrap(delivery))
         if call_id and queue:
             body = wire.failure_body(call_id, wire.refusal(InvalidArguments, reason))
             self._replier.reply(Job(delivery), call_id, queue, body)
         else:
-            self._settler.dead_letter(Job(delivery), inlet.source.queue, reason)
+            self._acknowledger.dead_letter(Job(delivery), request_queue.source.queue, reason)
 
     def _note(self, job: RequestJob, note: str | None = None, *, quarantined: bool = False) -> None:
         request = job.request

@@ -2,7 +2,7 @@
 
 A request is acknowledged once its reply is confirmed, so a crash in between redelivers it. If the
 reply comes back instead, the request is acknowledged all the same and the reply is offered again
-on a lane of its own: a caller that has gone holds up nobody. No reply is dropped for want of room:
+on another channel: a caller that has gone holds up nobody. No reply is dropped for want of room:
 while too many wait to be confirmed, no request starts.
 """
 
@@ -11,7 +11,7 @@ import logging
 import math
 from functools import partial
 
-from moorline._broker.outgoing import Outgoing, Route, cause_of
+from moorline._broker.outgoing import Destination, Outgoing, cause_of
 from moorline._broker.session import Session
 from moorline._errors import (
     ConfigError,
@@ -21,25 +21,25 @@ from moorline._errors import (
     TooLarge,
     Undeliverable,
 )
-from moorline._handling.acknowledger import Settler
+from moorline._handling.acknowledger import Acknowledger
 from moorline._handling.scheduler import Job
 from moorline._rpc import dispatch, wire
-from moorline._rpc.format import Layout
+from moorline._rpc.format import RpcFormat
 from moorline._transport.interface import Message
 
 log = logging.getLogger("moorline")
 
-_REPLIES = Route("replies", retry_returned=None, limited=False)
-_SECOND_CHANCES = Route("replies to missing callers", None, math.inf, math.inf)
+_REPLIES = Destination("replies", retry_returned=None, limited=False)
+_SECOND_CHANCES = Destination("replies to missing callers", None, math.inf, math.inf)
 _PROGRESS_TIMEOUT = 5.0
 _MAX_UNCONFIRMED, _MAX_UNCONFIRMED_BYTES = 100_000, 256 * 1024 * 1024
 
 
 class Replier:
-    def __init__(self, session: Session, settler: Settler, layout: Layout) -> None:
-        self._layout = layout
+    def __init__(self, session: Session, acknowledger: Acknowledger, rpc_format: RpcFormat) -> None:
+        self._rpc_format = rpc_format
         self._session = session
-        self._settler = settler
+        self._acknowledger = acknowledger
         self.is_full = False
         self._unconfirmed = self._unconfirmed_bytes = 0
         self._room = asyncio.Event()
@@ -53,23 +53,23 @@ class Replier:
         self, job: Job, call_id: str, queue: str, body: bytes, until: float = math.inf
     ) -> None:
         """``until`` is when the caller stops waiting, if that is known."""
-        message = self._layout.message("", queue, body)
+        message = self._rpc_format.message("", queue, body)
         deadline = until if until < math.inf else self._patience()
-        self._settler.begin()
+        self._acknowledger.begin()
         self._count(1, len(message.body))
         done = partial(self._first_try, job, call_id, message, until)
         self._submit(_REPLIES, Outgoing(message, deadline, done))
 
     def notify(self, queue: str, body: bytes) -> None:
         """Best effort: the call goes on, or times out, with or without it."""
-        message = self._layout.message("", queue, body)
+        message = self._rpc_format.message("", queue, body)
         deadline = self._session.loop.time() + _PROGRESS_TIMEOUT
         self._submit(_REPLIES, Outgoing(message, deadline, lambda _: None, mandatory=False))
 
     def _first_try(
         self, job: Job, call_id: str, message: Message, until: float, error: MoorlineError | None
     ) -> None:
-        self._settler.end()
+        self._acknowledger.end()
         self._count(-1, -len(message.body))
         error = error and cause_of(error)
         if isinstance(error, TooLarge):
@@ -77,7 +77,7 @@ class Replier:
             if len(failure) < len(message.body):
                 self.reply(job, call_id, message.routing_key, failure, until)
                 return
-        self._settler.ack(job.delivery)
+        self._acknowledger.ack(job.delivery)
         if error is None:
             return
         if isinstance(error, Undeliverable | Rejected) and self._session.loop.time() < until:
@@ -105,8 +105,8 @@ class Replier:
     def _patience(self) -> float:
         return self._session.loop.time() + self._session.tuning.reply_retry
 
-    def _submit(self, route: Route, outgoing: Outgoing) -> None:
+    def _submit(self, destination: Destination, outgoing: Outgoing) -> None:
         if self._session.closed:
             outgoing.done(NotSent("the bus was closed"))
         else:
-            self._session.lane(route).submit(outgoing)
+            self._session.publisher(destination).submit(outgoing)

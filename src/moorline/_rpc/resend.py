@@ -1,25 +1,25 @@
-"""When a call is worth asking for again. No I/O.
+"""When to re-send a call that may be stuck with a consumer on a hung node. No I/O.
 
 For a minute after a node hangs, its cluster goes on giving messages to that node's consumers. A
-request or a reply that ends up with one is neither lost nor delivered. A living worker sends word
-of every request that it holds for long, so a call that has left its queue and has no word is with
-such a ghost. A call that still waits in the queue is never repeated: that would add to an overload.
+request or a reply that ends up with one is neither lost nor delivered. A living worker reports
+progress on every request that it holds for long, so a call that has left its queue and shows none
+is with such a stale consumer. One that waits in the queue is never re-sent: that adds to overload.
 """
 
 from dataclasses import dataclass
 
-#: A worker sends word of a call this often, from the second time that it finds it in hand.
-WORD_INTERVAL = 1.5
+#: A worker reports progress this often, on the calls that it held at the last report too.
+PROGRESS_INTERVAL = 1.5
 #: A caller looks at its calls this often.
 LOOK_INTERVAL = 1.0
 
-_LOOKS = 4  # more than the longest that a worker holds a call without a word
-_QUICK_ASKS = 5  # each may go to the ghost again
+_LOOKS = 4  # more than the longest that a worker holds a call without a report
+_QUICK_ASKS = 5  # each may go to a stale consumer again
 _PATIENT_LOOKS = 20  # time for a worker to come back from a lost node, or for a new one to start
 
 
 @dataclass(slots=True)
-class Chase:
+class CallResend:
     taken: bool = False  # it is known to have left the queue
     quarantined: bool = False  # each copy might kill more workers
     refused: bool = False  # a worker would not run it, as another may have

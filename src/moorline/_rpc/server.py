@@ -8,21 +8,21 @@ from collections.abc import Awaitable
 from dataclasses import replace
 from functools import partial
 
-from moorline._broker.consumer import Source
+from moorline._broker.consumer import QueueSpec
 from moorline._core import header
 from moorline._errors import RemoteError
 from moorline._handling.context import Context
 from moorline._handling.handoff import Handoff
 from moorline._handling.isolation import REFUSAL
-from moorline._handling.once import NotRun, Once, Work
+from moorline._handling.once import InboxProtocol, NotRun, Work
 from moorline._handling.quarantine import Quarantine
 from moorline._handling.scheduler import Scheduler
 from moorline._handling.service import Service
-from moorline._handling.worker_context import Crew
+from moorline._handling.worker_context import WorkerContext
 from moorline._rpc import dispatch, wire
 from moorline._rpc.admission import inbox_can_tell, is_repeated, sent_at
-from moorline._rpc.format import Layout
-from moorline._rpc.receiver import Inlet, Reception, RequestJob
+from moorline._rpc.format import RpcFormat
+from moorline._rpc.receiver import RequestJob, RequestQueue, RequestReceiver
 from moorline._transport.interface import Feature
 
 log = logging.getLogger("moorline")
@@ -32,33 +32,35 @@ _WAIT_IN_SLOT = 0.1
 _ABANDONED = "a worker died, or lost the inbox, while it held this request, and may have run it"
 
 
-class Responder(Reception):
-    def __init__(self, service: Service, crew: Crew, layout: Layout) -> None:
+class RpcServer(RequestReceiver):
+    def __init__(self, service: Service, worker: WorkerContext, rpc_format: RpcFormat) -> None:
         dispatch.check_results(service)
-        super().__init__(crew.session, crew.settler, layout)
+        super().__init__(worker.session, worker.acknowledger, rpc_format)
         self.scheduler: Scheduler[RequestJob] = Scheduler(
-            service.name, service.intake.concurrency, self._start, lambda job: job.method.name
+            service.name, service.limits.concurrency, self._start, lambda job: job.method.name
         )
         self._service = service
-        self._crew = crew
+        self._worker = worker
 
-    def guarded(self, source: Source) -> Source:
+    def guarded(self, source: QueueSpec) -> QueueSpec:
         """A queue of requests, on a broker that lets this worker keep its promise about them."""
         methods = (each for group in self._service.methods.values() for each in group)
-        if self._crew.inbox is not None or all(each.idempotent for each in methods):
+        if self._worker.inbox is not None or all(each.idempotent for each in methods):
             return source
         needs = {Feature.MARKS: "So serve with an inbox, or make every method idempotent"}
         return replace(source, topology=replace(source.topology, needs=needs))
 
-    def open_inlet(self, source: Source, quarantine: Quarantine | None) -> Inlet:
-        inlet, crew = super().open_inlet(source, quarantine), self._crew
-        if source.queue == self._service.name and not self._layout.stock_peers:
-            inlet.handoff = Handoff(crew.session, crew.settler, crew.presence, source.queue)
-        return inlet
+    def add_queue(self, source: QueueSpec, quarantine: Quarantine | None) -> RequestQueue:
+        request_queue, worker = super().add_queue(source, quarantine), self._worker
+        if source.queue == self._service.name and not self._rpc_format.stock_peers:
+            request_queue.handoff = Handoff(
+                worker.session, worker.acknowledger, worker.presence, source.queue
+            )
+        return request_queue
 
     def drop_lost(self) -> None:
         """Keep, within a bound, what the broker has taken back and no other worker may run."""
-        room = 2 * self._service.intake.prefetch
+        room = 2 * self._service.limits.prefetch
         for job in self.scheduler.take_waiting(lambda job: not job.delivery.live):
             if not job.method.idempotent and (room := room - 1) >= 0:
                 self.scheduler.submit(job)
@@ -76,17 +78,17 @@ class Responder(Reception):
     def hand_back(self, job: RequestJob) -> None:
         """Give an unstarted request to other workers. Requeued, it would look as if run."""
         self.close(job)
-        resend = job.method.idempotent or not self._layout.stock_peers
-        if job.inlet.source.private or job.deadline <= self._session.loop.time():
-            self._settler.ack(job.delivery)
-        elif self._layout.stock_peers and not job.delivery.live:
+        resend = job.method.idempotent or not self._rpc_format.stock_peers
+        if job.request_queue.source.private or job.deadline <= self._session.loop.time():
+            self._acknowledger.ack(job.delivery)
+        elif self._rpc_format.stock_peers and not job.delivery.live:
             pass  # one of them has it by now
         elif resend or self.begin(job):
             # Otherwise this worker knows that it has not run, and passes on the right to run it.
-            may_have_run = job.method.idempotent or self._crew.inbox is not None
+            may_have_run = job.method.idempotent or self._worker.inbox is not None
             mark = {header.RESENT: (may_have_run and is_repeated(job.delivery)) or None}
-            queue = job.inlet.source.queue
-            self._settler.put_back(job, queue, mark, job.deadline, resend=resend)
+            queue = job.request_queue.source.queue
+            self._acknowledger.put_back(job, queue, mark, job.deadline, resend=resend)
 
     def _prepare(self, job: RequestJob) -> bool:
         job.method = dispatch.find(self._service, job.request)
@@ -106,18 +108,18 @@ class Responder(Reception):
         return True
 
     def _can_vouch(self, job: RequestJob) -> bool:
-        inbox = self._crew.inbox
-        if inbox is None or job.id is None or job.inlet.source.private:
+        inbox = self._worker.inbox
+        if inbox is None or job.id is None or job.request_queue.source.private:
             return super()._can_vouch(job)
         return inbox_can_tell(job.delivery.message)
 
     def _start(self, job: RequestJob) -> Awaitable[None]:
-        if job.suspect or self._replier.is_full or self._crew.isolation.suspects:
-            return self._run_in_turn(job)
+        if job.suspect or self._replier.is_full or self._worker.isolation.suspects:
+            return self._run_around_suspects(job)
         return self._run(job)
 
-    async def _run_in_turn(self, job: RequestJob) -> None:
-        isolation = self._crew.isolation
+    async def _run_around_suspects(self, job: RequestJob) -> None:
+        isolation = self._worker.isolation
         await self._replier.wait_room()
         if job.suspect:
             if not await isolation.run(
@@ -136,7 +138,9 @@ class Responder(Reception):
 
     def _can_wait(self, job: RequestJob) -> bool:
         """A suspect may be waiting for a new call. Among stock servers, handing back can lose."""
-        if job.inlet.source.private or (self._layout.stock_peers and not job.method.idempotent):
+        if job.request_queue.source.private or (
+            self._rpc_format.stock_peers and not job.method.idempotent
+        ):
             return False
         return job.request.call_id is None or (job.repeated and job.method.idempotent)
 
@@ -148,17 +152,17 @@ class Responder(Reception):
         if self._session.loop.time() >= job.deadline:
             self.expire(job)
             return
-        if self._layout.stock_peers and not job.method.idempotent:
-            await self._settler.wait_released()
+        if self._rpc_format.stock_peers and not job.method.idempotent:
+            await self._acknowledger.wait_released()
             if not self.begin(job):
                 return
-        signature, inbox = job.method.signature, self._crew.inbox
+        signature, inbox = job.method.signature, self._worker.inbox
         if signature.context_parameter is not None:
             job.arguments[signature.context_parameter] = self._context(job)
         try:
             if inbox is None:
                 call = partial(signature.function, **job.arguments)
-                result, error = await self._crew.runner.run(signature, call)
+                result, error = await self._worker.runner.run(signature, call)
                 self.finish(job, self._conclude(job, result, error))
             else:
                 await self._run_once(job, inbox)
@@ -166,11 +170,14 @@ class Responder(Reception):
             self.close(job)
             raise
 
-    async def _run_once(self, job: RequestJob, inbox: Once) -> None:
-        now, shared = self._session.loop.time, job.id is not None and not job.inlet.source.private
+    async def _run_once(self, job: RequestJob, inbox: InboxProtocol) -> None:
+        now, shared = (
+            self._session.loop.time,
+            job.id is not None and not job.request_queue.source.private,
+        )
         outcome = await inbox.once(
             Work(
-                repr((job.inlet.source.queue, job.id)) if shared else None,
+                repr((job.request_queue.source.queue, job.id)) if shared else None,
                 job.method.signature,
                 job.arguments,
                 job.method.idempotent,
@@ -212,7 +219,7 @@ class Responder(Reception):
         return Context(
             id=job.request.id,
             name=job.method.name,
-            bus=self._crew.bus,
+            bus=self._worker.bus,
             headers=header.users(job.delivery.message.headers),
             request_context=wire.context_of(job.request.fields),
             redelivered=job.method.idempotent and job.repeated,

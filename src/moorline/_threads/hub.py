@@ -14,9 +14,11 @@ from typing import Any
 
 from moorline._core import fork
 from moorline._threads import logs
-from moorline._threads.loop_thread import Portal
+from moorline._threads.loop_thread import LoopThread
 
-_portals: dict[int, Portal] = {}  # by process. A parent's stay, since closing them would harm it.
+_loop_threads: dict[
+    int, LoopThread
+] = {}  # by process. A parent's stay, since closing them would harm it.
 _locks: dict[int, threading.Lock] = {}
 
 
@@ -25,14 +27,14 @@ def is_green() -> bool:
     return _under_eventlet() or bool(gevent and gevent.is_module_patched("threading"))
 
 
-def portal() -> Portal:
+def loop_thread() -> LoopThread:
     """One and not several, because green threads share the OS thread that a loop lays claim to."""
     fork.check()
-    if (pid := fork.pid) not in _portals:
+    if (pid := fork.pid) not in _loop_threads:
         with _locks.setdefault(pid, threading.Lock()):
-            if pid not in _portals:
-                _portals[pid] = _green_portal() if is_green() else Portal.start()
-    return _portals[pid]
+            if pid not in _loop_threads:
+                _loop_threads[pid] = _green_loop_thread() if is_green() else LoopThread.start()
+    return _loop_threads[pid]
 
 
 def _under_eventlet() -> bool:
@@ -40,13 +42,13 @@ def _under_eventlet() -> bool:
     return bool(patcher and patcher.is_monkey_patched("thread"))
 
 
-def _green_portal() -> Portal:
+def _green_loop_thread() -> LoopThread:
     base: Any
     if _under_eventlet():
         from eventlet import hubs
 
         if isinstance(loop := getattr(hubs.get_hub(), "loop", None), asyncio.AbstractEventLoop):
-            logs.Diversion(loop)
+            logs.LogForwarder(loop)
             return _SharedLoop(loop, borrowed=True)
         base = importlib.import_module("eventlet.green.selectors").SelectSelector
     else:
@@ -62,9 +64,9 @@ def _green_portal() -> Portal:
                 threading.Event().wait()
             return ready
 
-    if any(each.loop is asyncio._get_running_loop() for each in _portals.values()):
+    if any(each.loop is asyncio._get_running_loop() for each in _loop_threads.values()):
         asyncio._set_running_loop(None)  # the parent's, after a fork that ran no hooks
-    made = _GreenPortal.start(lambda: asyncio.SelectorEventLoop(Selector()))
+    made = _GreenLoopThread.start(lambda: asyncio.SelectorEventLoop(Selector()))
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         with suppress(ValueError):  # not the main thread, which alone gets signals
             signal.signal(signal.SIGINT, made.on_ctrl_c)
@@ -84,7 +86,7 @@ class _GeventSelector(selectors.SelectSelector):
         return self._green.SelectResult().select(readers, writers, timeout)
 
 
-class _GreenPortal(Portal):
+class _GreenLoopThread(LoopThread):
     """A signal handler raises in whichever green thread is running, but it means the main one."""
 
     def on_ctrl_c(self, number: int, frame: FrameType | None) -> None:
@@ -100,7 +102,7 @@ class _GreenPortal(Portal):
         _thread.start_new_thread(main.throw, (error,))
 
 
-class _SharedLoop(Portal):
+class _SharedLoop(LoopThread):
     """eventlet's asyncio hub, where every green thread sees the loop as running."""
 
     @property

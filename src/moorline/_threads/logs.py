@@ -1,4 +1,4 @@
-"""Keeps log handlers off a portal's loop.
+"""Keeps log handlers off a loop thread.
 
 A handler may publish, as oslo.log's ``publish_errors`` does, and so wait for the loop. Run on the
 loop, or merely waited for there, it would deadlock.
@@ -31,7 +31,7 @@ def muted(make: Callable[[], asyncio.AbstractEventLoop]) -> asyncio.AbstractEven
     return context.run(make)
 
 
-class Diversion:
+class LogForwarder:
     """Until it is closed, what our libraries log on ``loop`` is handled in a thread of its own."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
@@ -59,7 +59,7 @@ class Diversion:
                 context.run(logging.getLogger(record.name).callHandlers, record)
 
 
-_diversions: dict[asyncio.AbstractEventLoop | None, Diversion] = {}
+_diversions: dict[asyncio.AbstractEventLoop | None, LogForwarder] = {}
 
 
 def _filter() -> None:
@@ -70,6 +70,6 @@ def _filter() -> None:
 def _keep(record: logging.LogRecord) -> bool:
     if _muted.get():
         return False
-    if diversion := _diversions.get(asyncio._get_running_loop()):
-        diversion.take(record)
-    return diversion is None
+    if forwarder := _diversions.get(asyncio._get_running_loop()):
+        forwarder.take(record)
+    return forwarder is None

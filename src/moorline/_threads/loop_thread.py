@@ -25,18 +25,18 @@ HELD_UP = (
 )
 
 
-class Portal:
+class LoopThread:
     """``loop`` is run in a new thread, unless it is ``borrowed`` from somebody who runs it."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop, *, borrowed: bool = False) -> None:
         self.loop = loop
-        self._errands: dict[asyncio.Task[None], _Errand] = {}
+        self._submissions: dict[asyncio.Task[None], _Submission] = {}
         self._mailbox = Mailbox(loop)
         self._first_close = threading.Lock()
         self._closed = self._stopped = self._stuck = False
         self._thread: threading.Thread | None = None
         if not borrowed:
-            self._logs = logs.Diversion(loop)
+            self._logs = logs.LogForwarder(loop)
             self._thread = threading.Thread(target=self._serve, name="moorline", daemon=True)
             self._thread.start()
 
@@ -63,26 +63,26 @@ class Portal:
         no limit is given up once the loop is stuck, unless ``timeout`` is None.
         """
         self.check_thread()
-        errand = _Errand(work)
+        submission = _Submission(work)
         try:
             if not self._ended:
-                self._mailbox.post(self._begin, errand)
+                self._mailbox.post(self._begin, submission)
             if not self._ended:
-                self._wait(errand, timeout)
+                self._wait(submission, timeout)
             elif self._thread is not None:
                 self._thread.join()  # by then it has run, or never will
         except BaseException:
-            self._mailbox.post(errand.cancel)
+            self._mailbox.post(submission.cancel)
             raise
-        if errand.task is None:
+        if submission.task is None:
             raise BusClosed
-        if errand.error is not None:
-            raise errand.error
-        if not errand.returned:
-            ended = errand.task.done() and not errand.task.cancelled()
-            cause = errand.task.exception() if ended else None
+        if submission.error is not None:
+            raise submission.error
+        if not submission.returned:
+            ended = submission.task.done() and not submission.task.cancelled()
+            cause = submission.task.exception() if ended else None
             raise OutcomeUnknown("the bus was closed or interrupted meanwhile") from cause
-        result: T = errand.result
+        result: T = submission.result
         return result
 
     def close(self) -> None:
@@ -93,15 +93,15 @@ class Portal:
             self._thread.join(_LATE if self._stuck else _STUCK)
             self._logs.close()
 
-    def _wait(self, errand: "_Errand", timeout: float | None) -> None:
+    def _wait(self, submission: "_Submission", timeout: float | None) -> None:
         if timeout is not None and timeout <= threading.TIMEOUT_MAX:
             # In two steps, so that the loop still has its turn after a pause of the whole process.
-            if any(errand.finished.acquire(timeout=each) for each in (max(0, timeout), _LATE)):
+            if any(submission.finished.acquire(timeout=each) for each in (max(0, timeout), _LATE)):
                 return
         else:
             stalls: list[float] = []  # since the loop last turned
             while timeout is None or sum(stalls) < _STUCK:
-                if errand.finished.acquire(timeout=_LATE) or self.loop.is_closed():
+                if submission.finished.acquire(timeout=_LATE) or self.loop.is_closed():
                     return
                 stalls.append(_LATE)
                 if len(stalls) == 1:
@@ -123,8 +123,8 @@ class Portal:
         finally:
             self._closed = self._stopped = True
             self._mailbox.empty()
-            while self._errands:  # that ended in the loop's last turn, or refuse to
-                self._errands.popitem()[1].finished.release()
+            while self._submissions:  # that ended in the loop's last turn, or refuse to
+                self._submissions.popitem()[1].finished.release()
             self.loop.close()
 
     def _run_loop(self) -> None:
@@ -141,19 +141,19 @@ class Portal:
     def _interrupted(self, error: BaseException) -> None:
         log.warning("a task tried to exit from moorline's thread", exc_info=error)
 
-    def _begin(self, errand: "_Errand") -> None:
+    def _begin(self, submission: "_Submission") -> None:
         if self._stopped:
-            errand.finished.release()
+            submission.finished.release()
         else:
-            errand.task = self.loop.create_task(errand.run(), context=errand.context)
-            self._errands[errand.task] = errand
-            errand.task.add_done_callback(self._end)
+            submission.task = self.loop.create_task(submission.run(), context=submission.context)
+            self._submissions[submission.task] = submission
+            submission.task.add_done_callback(self._end)
 
     def _end(self, task: asyncio.Task[None]) -> None:
-        self._errands.pop(task).finished.release()
+        self._submissions.pop(task).finished.release()
 
 
-class _Errand:
+class _Submission:
     def __init__(self, work: Callable[[], Awaitable[Any]]) -> None:
         self.finished = threading.Lock()
         self.finished.acquire()

@@ -15,7 +15,7 @@ T = TypeVar("T")
 Result = tuple[Any, BaseException | None]
 
 
-class Threads:
+class ThreadPool:
     """Grows to the number of functions that run at once.
 
     The standard pool joins its threads at exit, so one stuck handler would keep the process alive.

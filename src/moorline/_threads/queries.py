@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from moorline._threads.pool import Threads
+from moorline._threads.pool import ThreadPool
 
 T = TypeVar("T")
 
@@ -15,7 +15,7 @@ class Queries:
     """A lock, a frozen server or a pooler without one raises no error, but stops work too."""
 
     def __init__(self, name: str) -> None:
-        self._threads = Threads(name)
+        self._threads = ThreadPool(name)
         self._now = asyncio.get_running_loop().time
         self._open: dict[object, float] = {}  # with when each began, oldest first
 

@@ -27,7 +27,7 @@ from moorline._transport.interface import (
     QueueState,
     Topology,
 )
-from moorline._transport.memory_broker import Broker, Holder, Stored
+from moorline._transport.memory_broker import Broker, ReceiverState, Stored
 
 
 class MemoryBroker:
@@ -262,20 +262,20 @@ class MemoryReceiver(_End):
     def __init__(self, connection: MemoryConnection, queue: str) -> None:
         super().__init__(connection)
         self.address = queue
-        self._holder = Holder(queue, self._push, self.end)
+        self._receiver_state = ReceiverState(queue, self._push, self.end)
         self._deliver: Callable[[Delivery], None] = lambda _: None
 
     @property
     def received(self) -> int:
-        return self._holder.last_tag
+        return self._receiver_state.last_tag
 
     @property
     def unsettled(self) -> int:
-        return len(self._holder.held)
+        return len(self._receiver_state.held)
 
     @property
     def room(self) -> int:
-        return self._holder.room
+        return self._receiver_state.room
 
     async def consume(
         self,
@@ -285,20 +285,20 @@ class MemoryReceiver(_End):
         priority: int = 0,
         position: Position | None = None,
     ) -> None:
-        self._deliver, self._holder.priority = deliver, priority
+        self._deliver, self._receiver_state.priority = deliver, priority
         with self._state() as (state, now):
-            state.consume(self._holder, prefetch, now)
+            state.consume(self._receiver_state, prefetch, now)
 
     async def cancel(self) -> None:
         with self._state() as (state, now):
-            state.cancel(self._holder, now)
+            state.cancel(self._receiver_state, now)
         await asyncio.sleep(0)  # deliveries already posted arrive first
 
     pause = cancel
 
     async def get(self) -> Delivery | None:
         with self._state() as (state, now):
-            taken = state.get(self._holder, now)
+            taken = state.get(self._receiver_state, now)
             return taken and self._delivery(*taken)
 
     def ack(self, tag: int) -> None:
@@ -312,13 +312,13 @@ class MemoryReceiver(_End):
 
     def _settle(self, tag: int, action: str) -> None:
         with suppress(Fault), self._state() as (state, now):
-            if tag in self._holder.held:
-                state.settle(self._holder, [tag], action, now)
+            if tag in self._receiver_state.held:
+                state.settle(self._receiver_state, [tag], action, now)
 
     def _release(self) -> None:
         with self._connection.state() as (state, now):
-            state.cancel(self._holder, now)
-            state.settle(self._holder, list(self._holder.held), "requeue", now)
+            state.cancel(self._receiver_state, now)
+            state.settle(self._receiver_state, list(self._receiver_state.held), "requeue", now)
 
     def _push(self, tag: int, stored: Stored) -> None:
         delivery = self._delivery(tag, stored)

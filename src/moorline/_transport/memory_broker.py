@@ -39,7 +39,7 @@ class Stored:
 
 
 @dataclass(eq=False, slots=True)
-class Holder:
+class ReceiverState:
     """A receiver, as the broker sees it."""
 
     queue: str
@@ -60,7 +60,7 @@ class _Queue:
     spec: Queue
     last_used: float
     ready: deque[Stored] = field(default_factory=deque)
-    consumers: deque[Holder] = field(default_factory=deque)
+    consumers: deque[ReceiverState] = field(default_factory=deque)
 
     def seconds(self, argument: str) -> float:
         return float(self.spec.arguments.get(argument, math.inf)) / 1000
@@ -148,31 +148,31 @@ class Broker:
             self._dispatch(queue, now)
         return outcome
 
-    def consume(self, holder: Holder, prefetch: int, now: float) -> None:
-        queue = self.queue(holder.queue)
-        holder.prefetch = prefetch
-        if holder not in queue.consumers:
-            queue.consumers.append(holder)
+    def consume(self, receiver: ReceiverState, prefetch: int, now: float) -> None:
+        queue = self.queue(receiver.queue)
+        receiver.prefetch = prefetch
+        if receiver not in queue.consumers:
+            queue.consumers.append(receiver)
         self._dispatch(queue, now)
 
-    def cancel(self, holder: Holder, now: float) -> None:
-        holder.prefetch = 0
-        queue = self.queues.get(holder.queue)
-        if queue is not None and holder in queue.consumers:
-            queue.consumers.remove(holder)
+    def cancel(self, receiver: ReceiverState, now: float) -> None:
+        receiver.prefetch = 0
+        queue = self.queues.get(receiver.queue)
+        if queue is not None and receiver in queue.consumers:
+            queue.consumers.remove(receiver)
             queue.last_used = now
             self._dispatch(queue, now)
 
-    def get(self, holder: Holder, now: float) -> tuple[int, Stored] | None:
-        queue = self.queue(holder.queue)
+    def get(self, receiver: ReceiverState, now: float) -> tuple[int, Stored] | None:
+        queue = self.queue(receiver.queue)
         self._dispatch(queue, now)
-        return self._hand(queue, holder) if queue.ready else None
+        return self._hand(queue, receiver) if queue.ready else None
 
-    def settle(self, holder: Holder, tags: list[int], action: str, now: float) -> None:
+    def settle(self, receiver: ReceiverState, tags: list[int], action: str, now: float) -> None:
         """``action`` is ack, requeue or reject."""
         touched = []
         for tag in tags:
-            queue, stored = holder.held.pop(tag)
+            queue, stored = receiver.held.pop(tag)
             touched.append(queue)
             stored.returns += 1
             spent = stored.returns > queue.spec.arguments.get("x-delivery-limit", math.inf)
@@ -230,19 +230,19 @@ class Broker:
             single = queue.spec.arguments.get("x-single-active-consumer")
             eligible = list(queue.consumers)[: 1 if single else None]
             with_room = (each for each in eligible if each.room)
-            holder = max(with_room, key=lambda each: each.priority, default=None)
-            if holder is None:
+            receiver = max(with_room, key=lambda each: each.priority, default=None)
+            if receiver is None:
                 return
             if not single:
-                queue.consumers.remove(holder)
-                queue.consumers.append(holder)
-            holder.push(*self._hand(queue, holder))
+                queue.consumers.remove(receiver)
+                queue.consumers.append(receiver)
+            receiver.push(*self._hand(queue, receiver))
 
-    def _hand(self, queue: _Queue, holder: Holder) -> tuple[int, Stored]:
+    def _hand(self, queue: _Queue, receiver: ReceiverState) -> tuple[int, Stored]:
         stored = queue.ready.popleft()
-        holder.last_tag += 1
-        holder.held[holder.last_tag] = queue, stored
-        return holder.last_tag, stored
+        receiver.last_tag += 1
+        receiver.held[receiver.last_tag] = queue, stored
+        return receiver.last_tag, stored
 
     def _dead_letter(self, queue: _Queue, stored: Stored, now: float) -> None:
         exchange = queue.spec.arguments.get("x-dead-letter-exchange")

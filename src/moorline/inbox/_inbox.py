@@ -5,7 +5,7 @@ from moorline._database.engines import Database, Target
 from moorline.inbox._store import SCHEMA
 
 #: Connections for claims and leases, beside those that handlers hold.
-CLERICAL_CONNECTIONS = 4
+BOOKKEEPING_CONNECTIONS = 4
 
 
 class Inbox:
@@ -27,7 +27,9 @@ class Inbox:
         self.retention = seconds("retention", retention)
         self.lease = seconds("lease", lease)
         self.transactions = whole_number("transactions", transactions, 1000)
-        self._database = Database(database, transactions + 1, autocommit=CLERICAL_CONNECTIONS + 1)
+        self._database = Database(
+            database, transactions + 1, autocommit=BOOKKEEPING_CONNECTIONS + 1
+        )
         if create:
             SCHEMA.create(self._database)
             self.close()  # a server that forks next hands no connection down

@@ -25,7 +25,7 @@ class Lease:
         self._seconds = seconds
         self._loop = asyncio.get_running_loop()
         self._loop_seen = self._renewed = time.monotonic()
-        self._wary_until = -math.inf
+        self._unsteady_until = -math.inf
         self._ended = threading.Event()
         self._renewing = threading.Lock()
 
@@ -59,7 +59,7 @@ class Lease:
     def is_steady(self) -> bool:
         """An outage that held up our renewals held up the others' too. They may still be alive."""
         now = time.monotonic()
-        return now - self._renewed < self._seconds / 2 and now >= self._wary_until
+        return now - self._renewed < self._seconds / 2 and now >= self._unsteady_until
 
     def _renew(self) -> MoorlineError | None:
         try:
@@ -69,6 +69,6 @@ class Lease:
         except MoorlineError as error:
             return error
         if (now := time.monotonic()) - self._renewed >= self._seconds / 2:
-            self._wary_until = now + self._seconds
+            self._unsteady_until = now + self._seconds
         self._renewed = now
         return None

@@ -25,7 +25,7 @@ from moorline._handling.runner import NotStarted, Runner
 from moorline._handling.signature import Signature
 from moorline._threads.queries import Queries
 from moorline.inbox import _store
-from moorline.inbox._inbox import CLERICAL_CONNECTIONS, Inbox
+from moorline.inbox._inbox import BOOKKEEPING_CONNECTIONS, Inbox
 from moorline.inbox._lease import Lease
 from moorline.inbox._store import Claim
 from moorline.inbox._transactions import Transaction
@@ -38,7 +38,7 @@ _SWEEP_INTERVAL = 10.0
 _KEEP_PAST_DEADLINE = 600.0
 
 
-class Clerk:
+class InboxProcessor:
     def __init__(
         self, inbox: Inbox | Target, session: Session, runner: Runner, handlers: Iterable[Signature]
     ) -> None:
@@ -60,7 +60,7 @@ class Clerk:
             self._inbox, self._database = inbox, inbox._database
             # SQLite has one writer, and waiting here is faster and fairer than waiting there.
             single = asyncio.Semaphore(1) if self._database.is_sqlite else None
-            self._clerical = single or asyncio.Semaphore(CLERICAL_CONNECTIONS)
+            self._bookkeeping = single or asyncio.Semaphore(BOOKKEEPING_CONNECTIONS)
             self._transactions = asyncio.Semaphore(1 if single else inbox.transactions)
             await self._queries.call(self._database.run, _store.SCHEMA.stamp)
             if self._needs_async:
@@ -72,7 +72,7 @@ class Clerk:
             self._lease.keep(partial(self._note, self._lease))
             for name, chore in (
                 ("inbox records", self._keep_records),
-                ("inbox sweep", self._keep_tidy),
+                ("inbox sweep", self._keep_sweeping),
             ):
                 stack.push_async_callback(
                     supervisor.stop, self._session.supervisor.start(name, chore)
@@ -188,7 +188,7 @@ class Clerk:
         return failure
 
     async def _ask(self, statement: Callable[..., T], *arguments: Any) -> T:
-        async with self._clerical:
+        async with self._bookkeeping:
             return await self._queries.call(self._database.run_stepwise, statement, *arguments)
 
     async def _keep_records(self) -> None:
@@ -197,7 +197,7 @@ class Clerk:
             with suppress(DatabaseError):
                 await self._catch_up()
 
-    async def _keep_tidy(self) -> None:
+    async def _keep_sweeping(self) -> None:
         failing = False
         while True:
             try:
@@ -211,7 +211,7 @@ class Clerk:
             await asyncio.sleep(min(_SWEEP_INTERVAL, self._inbox.retention))
 
     async def _sweep(self) -> bool:
-        async with self._clerical:
+        async with self._bookkeeping:
             return await self._queries.call(self._database.run_briefly, _store.sweep)
 
     async def _catch_up(self) -> None:

@@ -7,15 +7,15 @@ from typing import Any
 import msgspec
 
 from moorline._broker import management
-from moorline._broker.consumer import Source, Subscription
+from moorline._broker.consumer import Consumer, QueueSpec
 from moorline._core.settings import Endpoint
 from moorline._errors import ConfigError
 from moorline._events.topology import WATCH_PREFIX
-from moorline._threads.pool import Threads
+from moorline._threads.pool import ThreadPool
 from moorline._transport.interface import Exchange, Fault, Topology
 from moorline.links import _hops
 from moorline.links._config import Link
-from moorline.links._leader import Turn
+from moorline.links._leader import LinkLeader
 from moorline.links._upstream import Bound
 
 FOLLOW_INTERVAL = 2.0
@@ -27,8 +27,8 @@ class _Listed(msgspec.Struct):
     arguments: dict[str, Any]
 
 
-class ExchangeTurn(Turn):
-    _subscription: Subscription | None = None
+class ExchangeLeader(LinkLeader):
+    _consumer: Consumer | None = None
 
     async def feed(self) -> None:
         link, record = self._link, self.record
@@ -36,22 +36,20 @@ class ExchangeTurn(Turn):
         # Until the downstream has been asked, what it wanted before is the best that is known.
         wanted = listed or [each for each in record.bindings if each.exchange == link.source]
         await self._remember(wanted)
-        self._subscription = self._up.subscribe(
-            self._source(wanted), self._forwarder.take, link.prefetch
-        )
-        self._subscription.on_lost = self._forwarder.drop_lost
-        await self._subscription.wait_started()
+        self._consumer = self._up.consume(self._source(wanted), self._forwarder.take, link.prefetch)
+        self._consumer.on_lost = self._forwarder.drop_lost
+        await self._consumer.wait_started()
         await self._rebind(wanted)
         self.ready = True
         await (self._follow() if link.follow else asyncio.Event().wait())
 
     async def leave(self) -> None:
-        if self._subscription is not None:
-            await self._subscription.cancel()
-            await self._subscription.close()
+        if self._consumer is not None:
+            await self._consumer.cancel()
+            await self._consumer.close()
 
     async def _follow(self) -> None:
-        link, threads, now = self._link, Threads("link"), self._up.loop.time
+        link, threads, now = self._link, ThreadPool("link"), self._up.loop.time
         seen = {_identity(each): (each, now()) for each in self.record.bindings}
         try:
             while True:
@@ -80,13 +78,13 @@ class ExchangeTurn(Turn):
 
     async def _rebind(self, wanted: list[Bound]) -> None:
         """New bindings are made before old ones go, and each is on record while it exists."""
-        assert self._subscription is not None
+        assert self._consumer is not None
         source = self._source(wanted)
-        if source.topology.bindings != self._subscription.source.topology.bindings:
+        if source.topology.bindings != self._consumer.source.topology.bindings:
             await self._remember(wanted)
             async with self._operation() as connection:
                 await connection.declare(source.topology)
-            self._subscription.source = source
+            self._consumer.source = source
         for old in _without(self.record.bindings, wanted):
             async with self._operation() as connection:
                 await connection.unbind(self._queues.binding(old))
@@ -96,11 +94,11 @@ class ExchangeTurn(Turn):
         self.record.bindings += _without(wanted, self.record.bindings)
         await self.write_record(math.inf)
 
-    def _source(self, wanted: list[Bound]) -> Source:
+    def _source(self, wanted: list[Bound]) -> QueueSpec:
         exchange = Exchange(self._link.source, self._link.exchange_type, if_missing=True)
         bindings = tuple(map(self._queues.binding, wanted))
         topology = Topology((exchange,), (self._queues.buffer,), bindings)
-        return Source(self._queues.source, topology, rebind=True)
+        return QueueSpec(self._queues.source, topology, rebind=True)
 
 
 def _bindings_of(link: Link, downstream: Endpoint) -> list[_Listed]:

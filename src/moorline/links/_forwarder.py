@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from functools import partial
 
 from moorline._broker.backoff import LONGEST
-from moorline._broker.ordered_publisher import Conveyor
-from moorline._broker.outgoing import Outgoing, Route, cause_of
+from moorline._broker.ordered_publisher import OrderedPublisher
+from moorline._broker.outgoing import Destination, Outgoing, cause_of
 from moorline._broker.session import Session
 from moorline._errors import (
     InvalidMessage,
@@ -20,7 +20,7 @@ from moorline._errors import (
     Undeliverable,
 )
 from moorline._events.topology import EXCHANGE
-from moorline._handling.acknowledger import Settler
+from moorline._handling.acknowledger import Acknowledger
 from moorline._handling.failures import clip
 from moorline._handling.scheduler import Job
 from moorline._transport.interface import Delivery, Exchange, Feature, Message, Topology
@@ -54,23 +54,23 @@ def _downstream(link: Link) -> Topology:
     )
 
 
-class Forwarder(Conveyor[_Transfer]):
+class Forwarder(OrderedPublisher[_Transfer]):
     _sites: tuple[Site, Site]
 
     def __init__(
-        self, link: Link, down: Session, settler: Settler, source: str, record: Record
+        self, link: Link, down: Session, acknowledger: Acknowledger, source: str, record: Record
     ) -> None:
         self.topology = _downstream(link)
         events = bool(link.exchange) and link.target == EXCHANGE.name
         watched = events and link.unroutable == "park"
         # Retries are ours to make: each must show in the hop record, and may reach other queues.
-        route = Route(
+        destination = Destination(
             "link", self.topology if link.exchange else None, 0, None, held=events, watched=watched
         )
-        super().__init__(down, route, LONGEST)
+        super().__init__(down, destination, LONGEST)
         self.in_hand = 0
         self._link = link
-        self._settler = settler
+        self._acknowledger = acknowledger
         self._source = source
         self._record = record
         self._rewrite = _hops.via_exchange if link.exchange else _hops.via_queue
@@ -79,7 +79,7 @@ class Forwarder(Conveyor[_Transfer]):
 
     def take(self, delivery: Delivery) -> None:
         self.in_hand += 1
-        self._line.add(_Transfer(next(self._numbers), delivery, bool(delivery.redeliveries)))
+        self._window.add(_Transfer(next(self._numbers), delivery, bool(delivery.redeliveries)))
         self._pump()
 
     def start(self, upstream: Site, downstream: Site, returns: bool) -> None:
@@ -93,8 +93,8 @@ class Forwarder(Conveyor[_Transfer]):
         for transfer in list(self._outgoing):
             if not transfer.delivery.live:
                 self._withdraw(transfer)
-                self._line.failed(transfer)
-        self.in_hand -= self._line.discard(lambda transfer: not transfer.delivery.live)
+                self._window.failed(transfer)
+        self.in_hand -= self._window.discard(lambda transfer: not transfer.delivery.live)
         self._changed.set()
 
     async def wait_empty(self) -> None:
@@ -102,7 +102,7 @@ class Forwarder(Conveyor[_Transfer]):
             self._changed.clear()
             await self._changed.wait()
 
-    async def land(self) -> None:
+    async def drain(self) -> None:
         """Send no more, and wait for the outcome of what has been sent."""
         self.stop_sending()
         while self._outgoing and self._session.publishing.connection is not None:
@@ -112,7 +112,7 @@ class Forwarder(Conveyor[_Transfer]):
     def _send(self, transfer: _Transfer) -> None:
         link, message, downstream = self._link, transfer.delivery.message, self._sites[1]
         if transfer.delivery.defect is not None:
-            self._landed(
+            self._concluded(
                 transfer, InvalidMessage(f"its headers cannot be read: {transfer.delivery.defect}")
             )
         elif link.exchange and not _hops.should_forward(message, link.max_hops, downstream):
@@ -120,9 +120,9 @@ class Forwarder(Conveyor[_Transfer]):
         else:
             onward = self._onward(transfer)
             deadline = self._session.loop.time() + self._session.tuning.timeout
-            landed = partial(self._landed, transfer)
+            concluded = partial(self._concluded, transfer)
             self._submit(
-                transfer, Outgoing(onward, deadline, landed, self._mandatory, resend=False)
+                transfer, Outgoing(onward, deadline, concluded, self._mandatory, resend=False)
             )
 
     def _onward(self, transfer: _Transfer) -> Message:
@@ -133,7 +133,7 @@ class Forwarder(Conveyor[_Transfer]):
         if error is None:
             self._record.forwarded += 1
             self._record.last_transfer = time.time()
-            self._settler.ack(transfer.delivery)
+            self._acknowledger.ack(transfer.delivery)
             self._done(transfer)
         else:
             self._failed(transfer, error)
@@ -152,9 +152,11 @@ class Forwarder(Conveyor[_Transfer]):
             if reason != self._record.last_error:
                 log.warning("link %r is parking messages: %r", self._link.name, clip(reason))
             complain(self._record, reason)
-            if self._route.watched and isinstance(cause, Undeliverable):
+            if self._destination.watched and isinstance(cause, Undeliverable):
                 self._session.copies.add(self._onward(transfer))  # it did reach the exchange
-            self._settler.dead_letter(Job(transfer.delivery), self._source, reason, quietly=True)
+            self._acknowledger.dead_letter(
+                Job(transfer.delivery), self._source, reason, quietly=True
+            )
             self._done(transfer)
         else:
             transfer.tried |= isinstance(error, Rejected | OutcomeUnknown)
@@ -163,14 +165,14 @@ class Forwarder(Conveyor[_Transfer]):
             if not isinstance(cause, OutcomeUnknown | TimeoutError):  # the connection reports those
                 complain(self._record, cause)
                 self.stopped = True
-                self._later("line", self._pump)
+                self._later("window", self._pump)
 
     def _skip(self, transfer: _Transfer) -> None:
         self._record.skipped += 1
-        self._settler.ack(transfer.delivery)
+        self._acknowledger.ack(transfer.delivery)
         self._done(transfer)
 
     def _done(self, transfer: _Transfer) -> None:
-        self._line.confirmed(transfer)
+        self._window.confirmed(transfer)
         self.in_hand -= 1
         self._changed.set()

@@ -1,4 +1,4 @@
-"""One runner's turn at a link: from being chosen until it stops or loses its place."""
+"""A link in the runner that the broker has chosen to lead it, until that stops or is replaced."""
 
 import asyncio
 import logging
@@ -13,7 +13,7 @@ from urllib.parse import quote
 from moorline._broker.connector import CLOSE_TIMEOUT, OPERATION_TIMEOUT
 from moorline._broker.session import Session
 from moorline._errors import ConfigError, MoorlineError
-from moorline._handling.acknowledger import Settler, route_to
+from moorline._handling.acknowledger import Acknowledger, queue_destination
 from moorline._transport.interface import Connection, Refused
 from moorline.links._config import End, Link
 from moorline.links._forwarder import Forwarder, complain
@@ -25,7 +25,7 @@ log = logging.getLogger("moorline")
 REFUSED_PAUSE = 30.0
 
 
-class Turn(ABC):
+class LinkLeader(ABC):
     def __init__(
         self, link: Link, up: Session, down: Session, queues: Queues, record: Record
     ) -> None:
@@ -38,9 +38,9 @@ class Turn(ABC):
         self._up = up
         self._down = down
         self._queues = queues
-        self._settler = Settler(up, queues.parking_name)
-        self._forwarder = Forwarder(link, down, self._settler, queues.source, record)
-        self._record_route = route_to(queues.record)
+        self._acknowledger = Acknowledger(up, queues.parking_name)
+        self._forwarder = Forwarder(link, down, self._acknowledger, queues.source, record)
+        self._record_destination = queue_destination(queues.record)
         self._named: asyncio.Future[tuple[Site, Site]] = up.loop.create_future()
         self._over = False
         record.runner = f"{socket.gethostname()}:{os.getpid()}"
@@ -71,7 +71,7 @@ class Turn(ABC):
             return "retrying" if self.ready or self.trouble else "starting"
         return "running" if self.ready and self._named.done() else "starting"
 
-    async def introduce(self) -> None:
+    async def identify_ends(self) -> None:
         """Learn the names of both ends, which loop prevention goes by."""
         upstream = self._site("upstream", await self._up.consuming.wait_connected())
         downstream = self._site("downstream", far := await self._reach_downstream())
@@ -89,7 +89,7 @@ class Turn(ABC):
             complain(self.record, f"downstream: {self._down.publishing.trouble}")
         self.record.state, self.record.written = self.state, time.time()
         self.record.in_flight = self.in_hand
-        await self._up.send(self._record_route, self._queues.message(self.record), timeout)
+        await self._up.send(self._record_destination, self._queues.message(self.record), timeout)
 
     async def end(self, deadline: float) -> None:
         """Settle what is in flight, by ``deadline``, and give back the rest."""
@@ -98,8 +98,8 @@ class Turn(ABC):
                 async with asyncio.timeout_at(deadline):
                     if self._link.queue and self.state == "running":  # given back, they look run
                         await self._forwarder.wait_empty()
-                    await self._forwarder.land()
-                    await self._settler.wait_idle()
+                    await self._forwarder.drain()
+                    await self._acknowledger.wait_idle()
         finally:
             self._forwarder.abandon()
             self._over = True

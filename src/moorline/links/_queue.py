@@ -13,13 +13,13 @@ from contextlib import ExitStack, suppress
 from moorline._broker.backoff import Backoff
 from moorline._broker.connector import OPERATION_TIMEOUT
 from moorline._transport.interface import Delivery, Fault, Receiver
-from moorline.links._leader import Turn
+from moorline.links._leader import LinkLeader
 
 _IDLE = 0.2
 _BELOW_OTHER_CONSUMERS = -1
 
 
-class QueueTurn(Turn):
+class QueueLeader(LinkLeader):
     _receiver: Receiver | None = None
     _withheld_acks: ExitStack | None = None
 
@@ -34,7 +34,7 @@ class QueueTurn(Turn):
                 if count:
                     await self._take(count)
                     await self._forwarder.wait_empty()
-                    await self._settler.wait_idle()  # for those that are being parked
+                    await self._acknowledger.wait_idle()  # for those that are being parked
                     async with self.busy:
                         await self._end_batch()
                 else:
@@ -77,7 +77,7 @@ class QueueTurn(Turn):
                 self._receiver = await connection.receiver(self._link.source)
                 self._receiver.closed.add_done_callback(lambda _: self._forwarder.drop_lost())
             self._withheld_acks = ExitStack()
-            self._withheld_acks.enter_context(self._settler.withholding())
+            self._withheld_acks.enter_context(self._acknowledger.withholding())
             await self._receiver.consume(arrive, count, priority=_BELOW_OTHER_CONSUMERS)
             with suppress(TimeoutError):  # others took some first
                 await asyncio.wait_for(full.wait(), _IDLE)

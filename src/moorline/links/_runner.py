@@ -8,7 +8,7 @@ from moorline._broker import supervisor
 from moorline._core.numbers import seconds
 from moorline._errors import ConfigError
 from moorline.links._config import Link, distinct
-from moorline.links._supervisor import Life
+from moorline.links._supervisor import LinkSupervisor
 
 DEFAULT_GRACE = 10.0
 
@@ -25,18 +25,22 @@ class Runner:
         self._initial = distinct(links)
         self._grace = seconds("grace", grace)
         self._supervisor = supervisor.Supervisor()
-        self._lives: dict[str, tuple[Life, asyncio.Task[None]]] = {}
+        self._supervised: dict[str, tuple[LinkSupervisor, asyncio.Task[None]]] = {}
         self._changing = asyncio.Lock()
         self._stopped = False
 
     @property
     def states(self) -> dict[str, str]:
-        return {name: life.state for name, (life, _) in self._lives.items()}
+        return {name: supervised.state for name, (supervised, _) in self._supervised.items()}
 
     @property
     def refusals(self) -> dict[str, ConfigError]:
         """By link, why a broker will not have it. It is tried again every 30 seconds."""
-        return {name: life.refusal for name, (life, _) in self._lives.items() if life.refusal}
+        return {
+            name: supervised.refusal
+            for name, (supervised, _) in self._supervised.items()
+            if supervised.refusal
+        }
 
     async def __aenter__(self) -> Self:
         await self.update(self._initial)
@@ -51,20 +55,23 @@ class Runner:
         async with self._changing:
             if self._stopped:
                 raise ConfigError("the runner has been stopped")
-            for name, (life, _) in self._lives.items():
-                if name in wanted and not life.refusal:
-                    _check_change(life.link, wanted[name])
+            for name, (supervised, _) in self._supervised.items():
+                if name in wanted and not supervised.refusal:
+                    _check_change(supervised.link, wanted[name])
             await self._end(
                 {
-                    name: life.link.cleanup != "never" and name not in wanted
-                    for name, (life, _) in self._lives.items()
-                    if life.link != wanted.get(name) or life.refusal
+                    name: supervised.link.cleanup != "never" and name not in wanted
+                    for name, (supervised, _) in self._supervised.items()
+                    if supervised.link != wanted.get(name) or supervised.refusal
                 }
             )
-            for name in [name for name in wanted if name not in self._lives]:
+            for name in [name for name in wanted if name not in self._supervised]:
                 self.left_behind.pop(name, None)
-                life = Life(wanted[name], self._grace)
-                self._lives[name] = life, self._supervisor.start(f"link {name}", life.run)
+                supervised = LinkSupervisor(wanted[name], self._grace)
+                self._supervised[name] = (
+                    supervised,
+                    self._supervisor.start(f"link {name}", supervised.run),
+                )
 
     async def stop(self) -> None:
         """Cancelling this cuts the grace period short."""
@@ -72,18 +79,21 @@ class Runner:
         try:
             async with self._changing:
                 await self._end(
-                    {n: life.link.cleanup == "on-stop" for n, (life, _) in self._lives.items()}
+                    {
+                        n: supervised.link.cleanup == "on-stop"
+                        for n, (supervised, _) in self._supervised.items()
+                    }
                 )
         finally:
             await self._supervisor.stop()
 
     async def _end(self, clean: dict[str, bool]) -> None:
         for name in clean:
-            self._lives[name][0].stop(clean[name])
+            self._supervised[name][0].stop(clean[name])
         if clean:
-            await asyncio.wait([self._lives[name][1] for name in clean])
+            await asyncio.wait([self._supervised[name][1] for name in clean])
         for name in clean:
-            if (left := self._lives.pop(name)[0].left_behind) is not None:
+            if (left := self._supervised.pop(name)[0].left_behind) is not None:
                 self.left_behind[name] = left
 
 

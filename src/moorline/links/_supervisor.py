@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from moorline._broker.backoff import Backoff
 from moorline._broker.connector import CLOSE_TIMEOUT, OPERATION_TIMEOUT
-from moorline._broker.consumer import Source
+from moorline._broker.consumer import QueueSpec
 from moorline._broker.session import Session
 from moorline._errors import ConfigError, MoorlineError
 from moorline._transport.interface import (
@@ -19,10 +19,10 @@ from moorline._transport.interface import (
     Topology,
 )
 from moorline.links._config import Link
-from moorline.links._exchange import ExchangeTurn
+from moorline.links._exchange import ExchangeLeader
 from moorline.links._forwarder import complain
-from moorline.links._leader import REFUSED_PAUSE, Turn
-from moorline.links._queue import QueueTurn
+from moorline.links._leader import REFUSED_PAUSE, LinkLeader
+from moorline.links._queue import QueueLeader
 from moorline.links._removal import ANOTHER_RUNNER, delete
 from moorline.links._upstream import Queues
 
@@ -31,7 +31,7 @@ log = logging.getLogger("moorline")
 TICK = 1.0
 
 
-class Life:
+class LinkSupervisor:
     """``run`` returns once the link is stopped. If it crashes, it can be run again."""
 
     def __init__(self, link: Link, grace: float) -> None:
@@ -42,20 +42,20 @@ class Life:
         self.queues = Queues(link)
         self._stop = asyncio.Event()
         self._clean = False
-        self.turn: Turn | None = None
+        self.leader: LinkLeader | None = None
         self._waiting = "starting"
         self._up: Session | None = None
 
     @property
     def refusal(self) -> ConfigError | None:
-        return self._refusal or (self.turn.refusal if self.turn else None)
+        return self._refusal or (self.leader.refusal if self.leader else None)
 
     @property
     def state(self) -> str:
         if self._refusal is not None:
             return "refused"
-        if self.turn is not None:
-            return self.turn.state
+        if self.leader is not None:
+            return self.leader.state
         if self._up is not None and self._up.consuming.trouble:
             return "upstream-down"
         # No runner can be chosen while ticks do not get through, so none may be at work.
@@ -94,18 +94,18 @@ class Life:
             if not self._stop.is_set():
                 needs = {Feature.MANAGEMENT: "A link keeps its buffer and its record upstream"}
                 topology = Topology(queues=(self.queues.lead,), needs=needs)
-                source = Source(self.queues.lead.name, topology, probe=True)
-                lead = up.subscribe(source, self._on_tick, 10)
+                source = QueueSpec(self.queues.lead.name, topology, probe=True)
+                lead = up.consume(source, self._on_tick, 10)
                 lead.on_lost = self._on_lost
                 down.publishing.start()
-                await self._take_turns(up, down, lead.wait_started)
+                await self._lead_when_chosen(up, down, lead.wait_started)
                 await lead.close()
             if self._clean:
                 await self._clean_up(up)
         finally:
             await asyncio.gather(up.close(), down.close())
 
-    async def _take_turns(
+    async def _lead_when_chosen(
         self, up: Session, down: Session, started: Callable[[], Awaitable[None]]
     ) -> None:
         async def be_chosen() -> None:
@@ -127,46 +127,48 @@ class Life:
             connection = await up.consuming.wait_connected()
             async with asyncio.timeout(OPERATION_TIMEOUT):
                 record = await self.queues.read_record(up, connection)
-            kind = ExchangeTurn if self.link.exchange else QueueTurn
-            self.turn = kind(self.link, up, down, self.queues, record)
+            kind = ExchangeLeader if self.link.exchange else QueueLeader
+            self.leader = kind(self.link, up, down, self.queues, record)
 
         backoff = Backoff()
         while not self._stop.is_set():
             try:
                 await self._until(self._stop, be_chosen)
-                if self.turn is not None:
-                    await self._work(self.turn, up)
+                if self.leader is not None:
+                    await self._work(self.leader, up)
             except (Fault, TimeoutError) as error:
                 if isinstance(error, Refused):
                     raise
                 await self._until(self._stop, backoff.wait)
             finally:
-                self.turn = None
+                self.leader = None
 
-    async def _work(self, turn: Turn, up: Session) -> None:
+    async def _work(self, leader: LinkLeader, up: Session) -> None:
         async def report() -> None:
             logged = None
             while not self._lost.is_set():
-                if (state := turn.state) == "running":
+                if (state := leader.state) == "running":
                     self._refusal = None
                 if state != logged:
                     log.info("link %r is %s", self.link.name, logged := state)
                 with suppress(MoorlineError):
-                    await turn.write_record(TICK)
+                    await leader.write_record(TICK)
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._lost.wait(), TICK if turn.ready else TICK / 10)
+                    await asyncio.wait_for(self._lost.wait(), TICK if leader.ready else TICK / 10)
 
-        async def introduce() -> None:
-            await turn.introduce()
+        async def identify_ends() -> None:
+            await leader.identify_ends()
             await asyncio.Event().wait()
 
         try:
-            await self._until(self._stop, turn.feed, introduce, report, not_during=turn.busy)
+            await self._until(
+                self._stop, leader.feed, identify_ends, report, not_during=leader.busy
+            )
         except (ConfigError, Refused) as error:
-            complain(turn.record, error)
+            complain(leader.record, error)
             raise
         finally:
-            await turn.end(up.loop.time() + self._grace / 2)
+            await leader.end(up.loop.time() + self._grace / 2)
 
     async def _until(
         self,

@@ -9,7 +9,7 @@ import msgspec
 
 from moorline._broker import declarations
 from moorline._broker.connector import CLOSE_TIMEOUT
-from moorline._broker.outgoing import Route
+from moorline._broker.outgoing import Destination
 from moorline._broker.session import Session
 from moorline._errors import ConfigError, MoorlineError
 from moorline._handling.dead_letters import SPARE_DELIVERIES, count_letters
@@ -28,8 +28,8 @@ FORMAT = 1
 _READ_TRIES = 40
 # A runner replaces the record every second, and a copy might displace a newer one.
 _SPARE_UNDER_A_RUNNER = 10
-_TICKS = Route("ticks", retry_returned=None, retry_rejected=None)
-_REWRITES = Route("records")
+_TICKS = Destination("ticks", retry_returned=None, retry_rejected=None)
+_REWRITES = Destination("records")
 
 
 class Bound(msgspec.Struct, frozen=True):

@@ -27,7 +27,7 @@ from moorline._threads.queries import Queries
 from moorline.outbox import _store
 from moorline.outbox._listener import Listener
 from moorline.outbox._outbox import Outbox
-from moorline.outbox._sender import Shift
+from moorline.outbox._sender import OutboxSender
 from moorline.outbox._status import State, Status
 from moorline.outbox._store import Report, Row
 
@@ -47,20 +47,20 @@ class Relay:
     """Made by ``bus.relay()``. It relays while it is entered."""
 
     def __init__(
-        self, enrol: Callable[["Relay"], Session], outbox: Outbox, lease: float, max_pause: float
+        self, register: Callable[["Relay"], Session], outbox: Outbox, lease: float, max_pause: float
     ) -> None:
         if not isinstance(outbox, Outbox):
             raise ConfigError(
                 f"relay() takes a moorline.outbox.Outbox, not {type(outbox).__name__}"
             )
         self.stopped = False
-        self._enrol = enrol
+        self._register = register
         self._database = outbox._database
         self._lease = seconds("lease", lease)
         self._max_pause = seconds("max_pause", max_pause)
         self._name = f"{socket.gethostname()[:200]}:{os.getpid()}:{new_id()[:6]}"
         self._task: asyncio.Task[None] | None = None
-        self._shift: Shift | None = None
+        self._sender: OutboxSender | None = None
         self._error: tuple[str, float] | None = None  # and when, by the loop's clock
         self._error_reported: tuple[str, float] | None = None
         self._database_down = False
@@ -78,11 +78,11 @@ class Relay:
             return State.DATABASE_DOWN
         if self._session.publishing.connection is None:
             return State.BROKER_DOWN
-        if self._shift is None:
+        if self._sender is None:
             return State.STANDBY
-        if self._shift.stopped or self._session.blocked:
+        if self._sender.stopped or self._session.blocked:
             return State.FLOW_STOPPED
-        return State.UNROUTABLE if self._shift.unroutable else State.FLOWING
+        return State.UNROUTABLE if self._sender.unroutable else State.FLOWING
 
     @property
     def trouble(self) -> str | None:
@@ -95,7 +95,7 @@ class Relay:
     async def __aenter__(self) -> Self:
         if self._task is not None:
             raise ConfigError("this relay has been started already: call relay() again")
-        self._session = self._enrol(self)
+        self._session = self._register(self)
         self.stopped = self._stopping = False
         self._queries = Queries("relay")
         try:
@@ -151,43 +151,45 @@ class Relay:
                     self._log_state()
                     await backoff.wait()
             with suppress(DatabaseError):  # what was confirmed will be sent again
-                await self._end_shift()
+                await self._stop_sender()
                 await self._ask(_store.resign, self._name)
         finally:
-            if self._shift is not None:
-                self._shift.abandon()
-                self._shift = None
+            if self._sender is not None:
+                self._sender.abandon()
+                self._sender = None
 
     async def _step(self) -> None:
         self._news = False
         if not await self._report():
-            await self._end_shift()
+            await self._stop_sender()
             self._log_state()
             await self._pause(self._lease / 10, lambda: False)
-        elif (shift := self._shift) is None:
-            await self._begin_shift()
-        elif shift.over:
-            await self._end_shift()
+        elif (sender := self._sender) is None:
+            await self._start_sender()
+        elif sender.over:
+            await self._stop_sender()
         else:
             self._log_state()
-            await self._work(shift)
+            await self._work(sender)
 
-    async def _work(self, shift: Shift) -> None:
-        read, more = await self._exchange(shift, BATCH)
+    async def _work(self, sender: OutboxSender) -> None:
+        read, more = await self._exchange(sender, BATCH)
         if read == BATCH:
             return
 
         def worthwhile() -> bool:
-            finished = len(shift.confirmed) + len(shift.set_aside)
-            return finished >= BATCH or (finished > 0 and not shift.flying) if more else self._news
+            finished = len(sender.confirmed) + len(sender.set_aside)
+            return (
+                finished >= BATCH or (finished > 0 and not sender.in_flight) if more else self._news
+            )
 
-        asleep = self._listener.listening and not more and not shift.in_hand
+        asleep = self._listener.listening and not more and not sender.in_hand
         await self._pause(self._lease / 5 if asleep else _POLL, worthwhile)
 
     async def _report(self) -> bool:
         """Renew the lease if that is due or the state has changed. True if this relay holds it."""
-        state, now, shift = self.state, self._session.loop.time(), self._shift
-        if shift is not None and state is self._reported[0] and now < self._reported[1]:
+        state, now, sender = self.state, self._session.loop.time(), self._sender
+        if sender is not None and state is self._reported[0] and now < self._reported[1]:
             return True
         if state is State.BROKER_DOWN:
             self._session.publishing.start()
@@ -199,40 +201,40 @@ class Relay:
         if not await self._ask(_store.lead, Report(self._name, state, self._lease, news)):
             return False
         self._reported, self._error_reported = (state, now + self._lease / 5), error
-        if shift is not None and not shift.set_aside:
-            probes = [row.id for row in shift.unroutable.values()]
+        if sender is not None and not sender.set_aside:
+            probes = [row.id for row in sender.unroutable.values()]
             if await self._ask(_store.waiting_differs, probes):
-                shift.over = True
+                sender.over = True
         return True
 
-    async def _begin_shift(self) -> None:
+    async def _start_sender(self) -> None:
         while await self._ask(_store.release_waiting):
             if self._stopping or not await self._report():
                 return
         self._listener.start()
-        self._shift = Shift(self._session, self._max_pause, self._woken.set, self._complain)
+        self._sender = OutboxSender(self._session, self._max_pause, self._woken.set, self._complain)
 
-    async def _end_shift(self) -> None:
-        if (shift := self._shift) is not None:
-            shift.stop_sending()
+    async def _stop_sender(self) -> None:
+        if (sender := self._sender) is not None:
+            sender.stop_sending()
             with suppress(TimeoutError):
                 async with asyncio.timeout(
                     0 if self._session.publishing.trouble else _STOP_TIMEOUT
                 ):
-                    while shift.flying:
+                    while sender.in_flight:
                         self._woken.clear()
                         await self._woken.wait()
-            shift.abandon()
-            self._shift = None
-            await self._exchange(shift, 0)
+            sender.abandon()
+            self._sender = None
+            await self._exchange(sender, 0)
 
-    async def _exchange(self, shift: Shift, batch: int) -> tuple[int, bool]:
-        """Write down the shift's results and read rows: how many, and whether more may wait."""
-        confirmed, set_aside, held_too = list(shift.confirmed), list(shift.set_aside), shift.over
+    async def _exchange(self, sender: OutboxSender, batch: int) -> tuple[int, bool]:
+        """Write down the sender's results and read rows: how many, and whether more may wait."""
+        confirmed, set_aside, held_too = list(sender.confirmed), list(sender.set_aside), sender.over
         finished = {*confirmed, *(row.id for row, _, _ in set_aside)}
-        kept = {id: len(row.body) for id, row in shift.in_hand.items() if id not in finished}
+        kept = {id: len(row.body) for id, row in sender.in_hand.items() if id not in finished}
         count, size = min(batch, MAX_IN_HAND - len(kept)), MAX_BYTES_IN_HAND - sum(kept.values())
-        known = shift.in_hand | {row.id: row for row in shift.unroutable.values()}
+        known = sender.in_hand | {row.id: row for row in sender.unroutable.values()}
         sent = [known[id] for id in confirmed if id in known]
 
         def write(db: sa.Connection) -> None:
@@ -246,10 +248,10 @@ class Relay:
             return self._database.run(_store.fetch, kept, count, size) if count > 0 < size else []
 
         rows = await self._queries.call(write_and_read)
-        del shift.confirmed[: len(confirmed)], shift.set_aside[: len(set_aside)]
+        del sender.confirmed[: len(confirmed)], sender.set_aside[: len(set_aside)]
         for id in finished:
-            shift.in_hand.pop(id, None)
-        shift.receive(rows)
+            sender.in_hand.pop(id, None)
+        sender.receive(rows)
         return len(rows), len(rows) >= count or sum(len(row.body) for row in rows) >= size
 
     async def _ask(self, statement: Callable[..., T], *arguments: object) -> T:

@@ -1,4 +1,4 @@
-"""One relay's turn at the outbox: the rows in its hands, on their way to the broker.
+"""Publishes the rows that a relay has read, for as long as that relay holds the outbox's lease.
 
 It touches no database. What it has finished with piles up in ``confirmed`` and ``set_aside``, for
 the relay to write down.
@@ -10,7 +10,7 @@ from dataclasses import replace
 from functools import partial
 
 from moorline import _json
-from moorline._broker.ordered_publisher import Conveyor
+from moorline._broker.ordered_publisher import OrderedPublisher
 from moorline._broker.outgoing import Outgoing, cause_of
 from moorline._broker.session import Session
 from moorline._core import header
@@ -28,13 +28,15 @@ from moorline.outbox._store import Row
 
 log = logging.getLogger("moorline")
 
-# The lane must not retry by itself: each retry gives the other subscribers a copy.
-_ROUTE = replace(topology.ROUTE, name="outbox", retry_returned=None, retry_rejected=None)
+# The publisher must not retry by itself: each retry gives the other subscribers a copy.
+_DESTINATION = replace(
+    topology.DESTINATION, name="outbox", retry_returned=None, retry_rejected=None
+)
 _MAX_PROBES = 100
 _as_headers = _json.converter(dict[str, str | int | bool], "headers")
 
 
-class Shift(Conveyor[Row]):
+class OutboxSender(OrderedPublisher[Row]):
     def __init__(
         self,
         session: Session,
@@ -42,7 +44,7 @@ class Shift(Conveyor[Row]):
         wake: Callable[[], None],
         complain: Callable[[str], None],
     ) -> None:
-        super().__init__(session, _ROUTE, max_pause)
+        super().__init__(session, _DESTINATION, max_pause)
         self.in_hand: dict[int, Row] = {}  # until the database knows what became of them
         self.confirmed: list[int] = []
         self.set_aside: list[tuple[Row, bool, str]] = []  # with whether it is parked, and why
@@ -61,14 +63,14 @@ class Shift(Conveyor[Row]):
             if row.behind or row.event_key in self._withheld_keys:
                 self._withhold(row, "an earlier event with its key waits for a subscriber")
             else:
-                self._line.add(row)
+                self._window.add(row)
         self._withheld_keys = {
             row.event_key for row, parked, _ in self.set_aside if row.event_key and not parked
         }
         self._pump()
 
     def _send(self, row: Row) -> None:
-        self._publish(row, partial(self._landed, row))
+        self._publish(row, partial(self._concluded, row))
 
     def _publish(self, row: Row, done: Callable[[MoorlineError | None], None]) -> None:
         session = self._session
@@ -83,7 +85,7 @@ class Shift(Conveyor[Row]):
 
     def _conclude(self, row: Row, error: MoorlineError | None) -> None:
         if error is None:
-            self._line.confirmed(row)
+            self._window.confirmed(row)
             self.confirmed.append(row.id)
         else:
             self._failed(row, error)
@@ -94,10 +96,10 @@ class Shift(Conveyor[Row]):
         self._complain(str(cause))
         if isinstance(cause, InvalidMessage | TooLarge):
             log.error("parking outbox row %d, event %r: %s", row.id, row.name, cause)
-            self._line.parked(row)
+            self._window.parked(row)
             self.set_aside.append((row, True, str(cause)))
         elif isinstance(cause, Undeliverable):
-            for each in (row, *self._line.withheld(row)):
+            for each in (row, *self._window.withheld(row)):
                 self._withhold(each, str(cause))
             self.unroutable.setdefault(row.name, row)
             if len(self.unroutable) > _MAX_PROBES:
@@ -109,10 +111,10 @@ class Shift(Conveyor[Row]):
             self._try_again(row)
             self.stopped = True
             if not isinstance(cause, TimeoutError):  # which was pause enough
-                self._later("line", self._pump)
+                self._later("window", self._pump)
 
-    def _in_line(self, row: Row) -> bool:
-        return self.unroutable.get(row.name) is not row  # a probe is sent beside the line
+    def _in_window(self, row: Row) -> bool:
+        return self.unroutable.get(row.name) is not row  # a probe is sent outside the window
 
     def _withhold(self, row: Row, reason: str) -> None:
         self.set_aside.append((row, False, reason))

@@ -12,7 +12,7 @@ from moorline._core.health import Health
 from moorline._errors import MoorlineError
 from moorline._transport.interface import Connection, Fault, QueueState
 from moorline.links import Runner
-from moorline.links._supervisor import Life
+from moorline.links._supervisor import LinkSupervisor
 from moorline.links._upstream import look
 
 if TYPE_CHECKING:
@@ -44,21 +44,28 @@ def problems(bus: Bus | None, runner: Runner | None) -> list[str]:
     found = [*bus.health().problems] if bus else []
     if bus is not None and not found:
         found += [each.trouble for each in bus._workers if each.trouble]
-    for name, (life, _) in runner._lives.items() if runner else ():
-        if life.state not in ("running", "standby"):
-            why = life.refusal or (life.turn and (life.turn.trouble or life.turn.record.last_error))
-            found.append(f"link {name} is {life.state}" + (f": {why}" if why else ""))
+    for name, (supervised, _) in runner._supervised.items() if runner else ():
+        if supervised.state not in ("running", "standby"):
+            why = supervised.refusal or (
+                supervised.leader
+                and (supervised.leader.trouble or supervised.leader.record.last_error)
+            )
+            found.append(f"link {name} is {supervised.state}" + (f": {why}" if why else ""))
     return found
 
 
 async def gather(bus: Bus | None, runner: Runner | None) -> Figures:
-    lives = {name: life for name, (life, _) in runner._lives.items()} if runner else {}
+    supervised_links = (
+        {name: supervised for name, (supervised, _) in runner._supervised.items()} if runner else {}
+    )
     queues, outbox, links = await asyncio.gather(
-        _queues_of(bus), _outbox_of(bus), asyncio.gather(*map(_link, lives.values()))
+        _queues_of(bus), _outbox_of(bus), asyncio.gather(*map(_link, supervised_links.values()))
     )
     found = problems(bus, runner)
     health = bus.health() if bus else None
-    return Figures(not found, found, health, queues, outbox, dict(zip(lives, links, strict=True)))
+    return Figures(
+        not found, found, health, queues, outbox, dict(zip(supervised_links, links, strict=True))
+    )
 
 
 async def _queues_of(bus: Bus | None) -> dict[str, QueueState | None]:
@@ -81,15 +88,15 @@ async def _outbox_of(bus: Bus | None) -> "Status | None":
     return None
 
 
-async def _link(life: Life) -> LinkFigures:
-    names = [life.queues.source, life.queues.parked.name]
-    source, parked = await _inspect(life.upstream, names)
-    turn = life.turn
+async def _link(supervised: LinkSupervisor) -> LinkFigures:
+    names = [supervised.queues.source, supervised.queues.parked.name]
+    source, parked = await _inspect(supervised.upstream, names)
+    leader = supervised.leader
     return LinkFigures(
-        life.state,
-        None if source is None else source.ready + (turn.in_hand if turn else 0),
+        supervised.state,
+        None if source is None else source.ready + (leader.in_hand if leader else 0),
         None if parked is None else parked.ready,
-        turn.record.forwarded if turn else None,
+        leader.record.forwarded if leader else None,
     )
 
 

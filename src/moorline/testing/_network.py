@@ -78,7 +78,7 @@ class Connection:
         self.up, self.down = _Wire(), _Wire()
         self.ends: list[_End] = []
         self._inner = inner
-        self._ghost_until = 0.0
+        self._stale_until = 0.0
         inner.closed.add_done_callback(
             lambda end: self.down.carry(lambda: self.abort(end.result()))
         )
@@ -87,10 +87,10 @@ class Connection:
     def blocked(self) -> str | None:
         return None if self.down.broken else self._inner.blocked
 
-    def go_silent(self, ghost: float, heartbeats: bool) -> None:
-        """The broker believes in it for ``ghost`` seconds more."""
+    def go_silent(self, stale_for: float, heartbeats: bool) -> None:
+        """The broker believes in it for ``stale_for`` seconds more."""
         self.up.broken = self.down.broken = True
-        self._ghost_until = self.loop.time() + ghost
+        self._stale_until = self.loop.time() + stale_for
         if not heartbeats:
             self.loop.call_later(_HEARTBEATS_MISSED, self.abort, Silence("no heartbeat"))
 
@@ -125,7 +125,7 @@ class Connection:
     def abort(self, reason: Fault) -> None:
         if not self.closed.done():
             self.up.broken = self.down.broken = True
-            self.loop.call_at(self._ghost_until, self._inner.abort, reason)
+            self.loop.call_at(self._stale_until, self._inner.abort, reason)
             for end in list(self.ends):
                 end.end(reason)
             self.closed.set_result(reason)
@@ -179,7 +179,7 @@ class _Sender(_End):
     def send(self, message: Message, mandatory: bool, done: Callable[[Verdict], None]) -> bool:
         if self.closed.done():
             raise Fault("the channel is closed")
-        written = copy(message)  # the lane changes it when it sends it again
+        written = copy(message)  # the publisher changes it when it sends it again
         self._connection.up.carry(
             partial(self._inner.send, written, mandatory, partial(self._tell, done))
         )

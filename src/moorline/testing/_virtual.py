@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 from unittest.mock import patch
 
-from moorline._threads.pool import Result, Threads
+from moorline._threads.pool import Result, ThreadPool
 from moorline.testing._network import Network
 
 T = TypeVar("T")
@@ -26,7 +26,7 @@ def run(play: Callable[[Network], Awaitable[T]], seed: int = 0) -> T:
             patch("time.time", lambda: _EPOCH + now()),
             patch("time.time_ns", lambda: round((_EPOCH + now()) * 1e9)),
             patch("moorline._broker.connector.dialler", lambda _: network.dial),
-            patch.object(Threads, "run", _run_at_once),
+            patch.object(ThreadPool, "run", _run_at_once),
         ):
             return await play(network)
 
@@ -63,6 +63,6 @@ class _VirtualLoop(asyncio.SelectorEventLoop):
         """No other thread has to wake it."""
 
 
-def _run_at_once(threads: Threads, function: Callable[[], Any]) -> asyncio.Future[Result]:
+def _run_at_once(threads: ThreadPool, function: Callable[[], Any]) -> asyncio.Future[Result]:
     threads._do(function, future := asyncio.get_running_loop().create_future())
     return future

@@ -20,7 +20,7 @@ from moorline.testing import Cluster
 if TYPE_CHECKING:
     from moorline._cli.drill.checker import Verdict
     from moorline._cli.drill.plan import Plan
-    from moorline._cli.drill.real import RealStage
+    from moorline._cli.drill.real import ClusterInjector
     from moorline._cli.drill.report import Report
 
 
@@ -79,23 +79,26 @@ def drill(
 async def _run(cluster: Cluster, plan: "Plan", folder: Path) -> "Report":
     from moorline._cli.drill.plan import run
 
-    async def show(stage: "RealStage") -> None:
+    async def show(injector: "ClusterInjector") -> None:
         screen, started, said = console(stderr=True), time.monotonic(), ""
         with screen.status("") as status:
             while True:
-                elapsed, history = int(time.monotonic() - started), stage.history
+                elapsed, history = int(time.monotonic() - started), injector.history
                 sent = sum(map(len, history.sent.values()))
-                line = f"{elapsed // 60}:{elapsed % 60:02} {sent:,} messages: {stage.doing}"
+                line = f"{elapsed // 60}:{elapsed % 60:02} {sent:,} messages: {injector.doing}"
                 status.update(line)
-                if stage.doing != said:
+                if injector.doing != said:
                     screen.print(line, highlight=False, soft_wrap=True)
-                    said = stage.doing
+                    said = injector.doing
                 await asyncio.sleep(0.25)
 
     showing: list[asyncio.Task[None]] = []
     try:
         return await run(
-            cluster, plan, folder, lambda stage: showing.append(asyncio.create_task(show(stage)))
+            cluster,
+            plan,
+            folder,
+            lambda injector: showing.append(asyncio.create_task(show(injector))),
         )
     finally:
         for task in showing:

@@ -120,7 +120,7 @@ def tail(
     """Print events as they are published, taking none from their subscribers."""
     start_logging(logging.WARNING)
     bus = blocking.connect(url, **oslo(oslo_config, oslo_exchange, events=True))
-    bus._core._dialect.verbatim = True
+    bus._core._event_format.verbatim = True
     with bus, bus.watch(*patterns or ()) as events:
         print("watching; press Ctrl-C to stop", file=sys.stderr, flush=True)
         for event in islice(events, count):

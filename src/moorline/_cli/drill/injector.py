@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 
-from moorline._broker.vigil import GHOST_TIME
+from moorline._broker.vigil import STALE_CONSUMER_TIME
 from moorline._cli.drill import checker, workload
 from moorline._cli.drill.history import Fault, History, Stream
 from moorline._events.topology import EXCHANGE
@@ -15,7 +15,7 @@ from moorline._transport.interface import Connection
 from moorline.testing import ClusterError
 
 #: A fault is in effect while its context is entered, and gives the name of what it struck.
-Strike = AbstractAsyncContextManager[str]
+Injection = AbstractAsyncContextManager[str]
 
 #: The kinds of fault, and for how many seconds each is held.
 FAULTS = {
@@ -44,13 +44,13 @@ def schedule(chance: random.Random, kinds: Sequence[str]) -> Iterator[str]:
         yield from chance.sample(kinds, len(kinds))
 
 
-class Stage(ABC):
+class FaultInjector(ABC):
     """Has a method for each of ``FAULTS``."""
 
     def __init__(self, seed: int) -> None:
         self.history = History(workload.TIMEOUT)
         self.doing = "starting"
-        self.unmended: str | None = None  # why the cluster can take no more faults
+        self.unrecovered: str | None = None  # why the cluster can take no more faults
         self.chance = random.Random(seed)
         self.now = asyncio.get_running_loop().time
 
@@ -64,20 +64,20 @@ class Stage(ABC):
     @abstractmethod
     async def delete_exchange(self) -> None: ...
 
-    async def strike(self, kind: str, hold: float | None = None) -> bool:
+    async def inject(self, kind: str, hold: float | None = None) -> bool:
         """Whether traffic came back."""
         if kind == "deleted-queue":  # only what is in it just now has an excuse for being lost
-            await self._settle(GHOST_TIME, "cast", "event")
+            await self._settle(STALE_CONSUMER_TIME, "cast", "event")
         self.doing, start = kind, self.now()
-        strike: Callable[[], Strike] = getattr(self, kind.replace("-", "_"))
+        inject: Callable[[], Injection] = getattr(self, kind.replace("-", "_"))
         async with AsyncExitStack() as mending:
-            target = await mending.enter_async_context(strike())
+            target = await mending.enter_async_context(inject())
             self.doing, struck = f"{kind} of {target}", self.now()
             await asyncio.sleep(FAULTS[kind] if hold is None or not FAULTS[kind] else hold)
             try:
                 await mending.aclose()
             except ClusterError as error:
-                self.unmended = f"the broker did not get over the {self.doing}: {error}"
+                self.unrecovered = f"the broker did not get over the {self.doing}: {error}"
         end = self.now()
         self.doing = f"recovering from {self.doing}"
         recovered = await self.wait_flowing()

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from moorline._cli.drill.injector import schedule
-from moorline._cli.drill.real import RealStage
+from moorline._cli.drill.real import ClusterInjector
 from moorline._cli.drill.report import Report
 from moorline.testing import Cluster, ClusterError
 
@@ -27,27 +27,30 @@ class Plan:
 
 
 async def run(
-    cluster: Cluster, plan: Plan, folder: Path, watch: Callable[[RealStage], None] = lambda _: None
+    cluster: Cluster,
+    plan: Plan,
+    folder: Path,
+    watch: Callable[[ClusterInjector], None] = lambda _: None,
 ) -> Report:
     """At least one fault is struck, and none begins after the time is up."""
     broker = "RabbitMQ {}.{}".format(*cluster.version)
-    watch(stage := RealStage(cluster, folder, plan.seed, plan.rate, plan.full_load))
+    watch(injector := ClusterInjector(cluster, folder, plan.seed, plan.rate, plan.full_load))
     async with AsyncExitStack() as stack:
         for node in cluster.nodes:
             stack.callback(shutil.copy, node.log, folder / f"{node.folder.name}.log")
-        await stack.enter_async_context(stage)
-        end = stage.now() + plan.seconds
+        await stack.enter_async_context(injector)
+        end = injector.now() + plan.seconds
         await asyncio.sleep(_BETWEEN if plan.faults else plan.seconds)
         for kind in schedule(random.Random(plan.seed), plan.faults):
-            recovered = await stage.strike(kind, plan.hold)
+            recovered = await injector.inject(kind, plan.hold)
             await asyncio.sleep(_BETWEEN)
-            if not recovered or stage.unmended or stage.now() >= end:
+            if not recovered or injector.unrecovered or injector.now() >= end:
                 break
-        await stage.finish()
-    (report := Report.of(stage.history, broker, plan.seed)).write(folder)
-    if stage.unmended:
+        await injector.finish()
+    (report := Report.of(injector.history, broker, plan.seed)).write(folder)
+    if injector.unrecovered:
         raise ClusterError(
             f"the drill ended early, with {'no' if report.passed else 'a'} violation "
-            f"({folder / 'report.html'}), because {stage.unmended}"
+            f"({folder / 'report.html'}), because {injector.unrecovered}"
         )
     return report

@@ -17,7 +17,7 @@ import msgspec
 
 from moorline._cli.drill import workload
 from moorline._cli.drill.history import Crash, Journal
-from moorline._cli.drill.injector import Stage
+from moorline._cli.drill.injector import FaultInjector
 from moorline._cli.drill.roles import Script, outbox_url
 from moorline._core.settings import load_settings
 from moorline._events.topology import EXCHANGE
@@ -33,7 +33,7 @@ _READING = 0.2
 _START = 60.0
 
 
-class RealStage(Stage):
+class ClusterInjector(FaultInjector):
     def __init__(
         self, cluster: Cluster, folder: Path, seed: int, rate: float, full_load: bool = False
     ) -> None:

@@ -12,7 +12,7 @@ import moorline
 from moorline import links
 from moorline._cli.drill import workload
 from moorline._cli.drill.history import Entry, History
-from moorline._cli.drill.injector import FAULTS, Stage, Strike, schedule
+from moorline._cli.drill.injector import FAULTS, FaultInjector, Injection, schedule
 from moorline._cli.drill.roles import Crashes
 from moorline._events.topology import EXCHANGE
 from moorline._transport import interface
@@ -25,22 +25,22 @@ from moorline.testing._network import Connection, Network
 _FAULTS_EACH = 3
 _RATE = 1.5
 _WORK = 0.3
-_GHOST = 60.0
+_STALE = 60.0
 _NOTICED = 28.0  # at the latest
 _WITH_OUTBOX = 10  # one seed in so many, since its database is real and slow
 
 
 def simulate(seed: int, kinds: Sequence[str] = tuple(FAULTS)) -> History:
     async def play(network: Network) -> History:
-        stage = _Simulation(seed, network)
-        with patch("logging.root.handlers", [Crashes("a process", stage.history.note)]):
-            await stage.play(seed, kinds)
-        return stage.history
+        injector = _Simulation(seed, network)
+        with patch("logging.root.handlers", [Crashes("a process", injector.history.note)]):
+            await injector.play(seed, kinds)
+        return injector.history
 
     return _virtual.run(play, seed)
 
 
-class _Simulation(Stage):
+class _Simulation(FaultInjector):
     def __init__(self, seed: int, network: Network) -> None:
         super().__init__(seed)
         self.network = network
@@ -59,7 +59,7 @@ class _Simulation(Stage):
             await self.wait_flowing()
             for kind in itertools.islice(schedule(self.chance, kinds), _FAULTS_EACH):
                 await asyncio.sleep(self.chance.random())
-                if not await self.strike(kind, FAULTS[kind] * self.chance.random()):
+                if not await self.inject(kind, FAULTS[kind] * self.chance.random()):
                     break
             await self.finish()
 
@@ -87,14 +87,14 @@ class _Simulation(Stage):
             connection.abort(Fault("cut"))
         yield "some connections"
 
-    def freeze(self) -> Strike:
-        return self._silence(ghost=_GHOST, heartbeats=False)
+    def freeze(self) -> Injection:
+        return self._silence(stale_for=_STALE, heartbeats=False)
 
-    def black_hole(self) -> Strike:
-        return self._silence(ghost=15, heartbeats=False)
+    def black_hole(self) -> Injection:
+        return self._silence(stale_for=15, heartbeats=False)
 
-    def partition(self) -> Strike:
-        return self._silence(ghost=_GHOST, heartbeats=True)
+    def partition(self) -> Injection:
+        return self._silence(stale_for=_STALE, heartbeats=True)
 
     @asynccontextmanager
     async def rolling_restart(self) -> AsyncIterator[str]:
@@ -120,10 +120,10 @@ class _Simulation(Stage):
         await self._add_worker()
 
     @asynccontextmanager
-    async def _silence(self, ghost: float, heartbeats: bool) -> AsyncIterator[str]:
+    async def _silence(self, stale_for: float, heartbeats: bool) -> AsyncIterator[str]:
         """The connections never speak again, so the clients must find that out and leave them."""
         for connection in (struck := self._some()):
-            connection.go_silent(ghost, heartbeats)
+            connection.go_silent(stale_for, heartbeats)
         yield "some connections"
         if struck:
             await asyncio.wait([each.closed for each in struck], timeout=_NOTICED)

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager, suppress
 
 from moorline._broker import declarations
-from moorline._broker.outgoing import Route
+from moorline._broker.outgoing import Destination
 from moorline._broker.session import Session
 from moorline._errors import (
     ConfigError,
@@ -20,7 +20,7 @@ from moorline._handling.dead_letters.order import Entry
 from moorline._handling.dead_letters.reader import Reader, count_letters, reading
 from moorline._transport.interface import Connection, Message, NotFound
 
-_REPLAYS = Route("replays")
+_REPLAYS = Destination("replays")
 
 
 class DeadLetters:

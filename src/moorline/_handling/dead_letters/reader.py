@@ -19,7 +19,7 @@ from typing import IO
 from msgspec.structs import replace
 
 from moorline._broker.connector import CLOSE_TIMEOUT, OPERATION_TIMEOUT
-from moorline._broker.outgoing import Route
+from moorline._broker.outgoing import Destination
 from moorline._broker.session import Session
 from moorline._errors import InvalidMessage, MoorlineError, NotSent, TooLarge
 from moorline._handling.dead_letters import letter
@@ -32,7 +32,7 @@ log = logging.getLogger("moorline")
 #: A reader gives a message back so often, and then rewrites it. No lower limit is survived.
 SPARE_DELIVERIES = 2
 
-_REWRITES = Route("rewrites")
+_REWRITES = Destination("rewrites")
 _IN_MEMORY = 64 * 1024 * 1024  # of bodies. More are kept in a temporary file.
 _PAGE, _PAGES, _LARGEST_PAGE = 1000, 50, 65_535  # each page is a consumer's prefetch
 _BATCH, _BATCH_BYTES = 256, 32 * 1024 * 1024
