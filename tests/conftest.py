@@ -1,3 +1,4 @@
+import dataclasses
 import functools
 import gc
 import logging
@@ -10,6 +11,7 @@ import sqlalchemy as sa
 from hypothesis import settings
 
 import moorline
+from moorline._broker import timings
 from moorline.testing import REFUSALS_OF_4_3, Cluster
 from moorline.testing._node import find_server
 from tests.support.awaiting import Awaiting
@@ -166,9 +168,17 @@ async def bus(connect):
 
 
 @pytest.fixture
-def frequent_checkups(monkeypatch):
+def set_timings(monkeypatch):
+    """For buses that are opened afterwards."""
+    return lambda **times: monkeypatch.setattr(
+        timings, "DEFAULTS", dataclasses.replace(timings.DEFAULTS, **times)
+    )
+
+
+@pytest.fixture
+def frequent_checks(set_timings):
     """RabbitMQ 3.10 does not always tell a consumer of a deletion, which then takes a minute."""
-    monkeypatch.setattr("moorline._broker.checkups._VERIFY_PERIOD", 1.0)
+    set_timings(check_period=3.0)
 
 
 @pytest.fixture

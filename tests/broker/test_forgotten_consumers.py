@@ -18,7 +18,7 @@ def waiting_at(gate, **options):
     return service
 
 
-@pytest.mark.usefixtures("frequent_checkups")
+@pytest.mark.usefixtures("frequent_checks")
 @pytest.mark.each_broker
 async def test_queues_that_are_deleted_without_a_word_are_rebuilt(bus, raw, monkeypatch, caplog):
     monkeypatch.setattr(
@@ -84,7 +84,7 @@ STALL = (
 )
 
 
-@pytest.mark.usefixtures("frequent_checkups")
+@pytest.mark.usefixtures("frequent_checks")
 async def test_a_stalled_queue_is_not_taken_for_one_that_has_lost_its_consumer(
     cluster, bus, caplog
 ):

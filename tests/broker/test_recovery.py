@@ -39,10 +39,9 @@ def declares(proxy):
 
 @pytest.mark.parametrize("rounds", [1_000, slow(10_000)])
 async def test_steady_traffic_sends_no_declare_and_a_reconnect_one_round(
-    connect, proxy, proxy_url, monkeypatch, rounds
+    connect, proxy, proxy_url, set_timings, rounds
 ):
-    # The quarantine has no traffic, and would be asked after on a machine that takes a minute.
-    monkeypatch.setattr("moorline._broker.checkups._VERIFY_PERIOD", 3600)
+    set_timings(check_period=3600, check_after_burst=3600)  # for a machine that takes a minute
     service = moorline.Service("s")
 
     @service.on("e")
@@ -211,7 +210,7 @@ async def test_a_forgotten_subscription_comes_back_exactly_once(
 
 
 @both_apis
-@pytest.mark.usefixtures("frequent_checkups")
+@pytest.mark.usefixtures("frequent_checks")
 @pytest.mark.each_broker
 async def test_a_deleted_queue_is_rebuilt_and_nothing_else_is_touched(
     connect, proxy, proxy_url, service, raw, caplog, monkeypatch

@@ -4,7 +4,7 @@ import asyncio
 import signal
 import time
 from collections import Counter
-from contextlib import ExitStack, nullcontext, suppress
+from contextlib import AsyncExitStack, ExitStack, nullcontext, suppress
 from unittest.mock import Mock
 
 import pytest
@@ -12,8 +12,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import moorline
-from moorline._broker.consumer import QueueSpec
-from moorline._broker.vigil import STALE_CONSUMER_TIME, Vigil
+from moorline._broker.queue_spec import QueueSpec
+from moorline._broker.timings import DEFAULTS
 from moorline._rpc.resend import CallResend
 from moorline._transport.interface import Fault, Message, Outcome, Queue, Topology
 from moorline.testing import Proxy, _network, eventually
@@ -53,7 +53,7 @@ async def test_a_worker_outranks_its_stale_consumer_and_then_shares_again_with_n
         for connection in connections_of(net, "a"):
             connection.go_silent(60, heartbeats=False)
         await eventually(lambda: a.health().counters.reconnects == 2 and a.health())
-        until = asyncio.get_running_loop().time() + STALE_CONSUMER_TIME + 30
+        until = asyncio.get_running_loop().time() + DEFAULTS.recovery + 30
         while asyncio.get_running_loop().time() < until:
             await in_batches(8, 8, lambda n: caller.client("s", timeout=5).call("work", n=n))
     workers = [worker for worker, _ in ran]
@@ -184,6 +184,44 @@ async def test_a_probe_that_waits_behind_a_large_message_causes_no_failover(net,
         assert bus.health().counters.reconnects == 0
 
 
+@pytest.mark.parametrize(("timeout", "pause"), [(0.4, 0), (2, 15), (2, 200)])
+def test_a_node_that_confirms_nothing_is_left_however_short_the_timeout(timeout, pause):
+    @in_virtual_time
+    async def play(net, broker):
+        async with moorline.connect(URL, timeout=timeout) as bus:
+            await bus.publish("e", timeout=5)
+            net.connections[0].go_silent(3600, heartbeats=True)
+            until = asyncio.get_running_loop().time() + 16 + pause
+            while asyncio.get_running_loop().time() < until:
+                with suppress(TimeoutError):
+                    await bus.publish("e")
+                await asyncio.sleep(pause)
+            assert bus.health().counters.reconnects == 1
+            await bus.publish("e", timeout=5)
+
+    play()
+
+
+@in_virtual_time
+async def test_workers_that_start_after_a_freeze_learn_of_stale_consumers_from_callers(net, broker):
+    ran = []
+    async with AsyncExitStack() as stack:
+
+        async def start(name):
+            bus = await stack.enter_async_context(moorline.connect(URL, name=name))
+            await stack.enter_async_context(bus.serve(counting(ran, name, idempotent=True)))
+
+        for _ in range(12):
+            await start("old")
+        net.dead.add("old")
+        for connection in connections_of(net, "old"):
+            connection.go_silent(60, heartbeats=False)
+        await start("new")
+        caller = await stack.enter_async_context(moorline.connect(URL))
+        await in_batches(20, 20, lambda n: caller.client("s").call("work", n=n))
+    assert set(ran) == {("new", n) for n in range(20)}
+
+
 @in_virtual_time
 async def test_a_broker_that_is_slow_causes_no_failover(net, broker):
     ran = []
@@ -195,33 +233,6 @@ async def test_a_broker_that_is_slow_causes_no_failover(net, broker):
             await asyncio.sleep(600)  # and with nothing to do
         counters = bus.health().counters
     assert (len(ran), counters.resent, counters.reconnects) == (201, 0, 0)
-
-
-@in_virtual_time
-async def test_a_quiet_subscription_gets_its_binding_back_and_an_idle_one_costs_little(net, broker):
-    service, heard = moorline.Service("s"), []
-    service.on("e", name="h")(lambda: heard.append(1))
-    async with moorline.connect(URL) as bus, bus.serve(service):
-        await in_batches(30, 1, lambda _: bus.publish("e"))
-        broker._state.delete_exchange("moorline.events")
-        await eventually(lambda: broker._state.bindings, 6)
-        await bus.publish("e", require_subscriber=True)
-        declares, declare = [], broker._state.declare
-        broker._state.declare = lambda *arguments: (declares.append(1), declare(*arguments))
-        await asyncio.sleep(3600)
-    assert (len(heard), len(declares) <= 80) == (31, True)
-
-
-@given(st.lists(st.tuples(st.floats(0, 30), st.floats(0, 11), st.booleans()), max_size=30))
-def test_a_node_is_never_given_up_soon_after_it_answered(events):
-    vigil, now, heard = Vigil(5), 0.0, 0.0
-    vigil.heard(now)
-    for pause, waited, answer in events:
-        now += pause
-        if answer:
-            vigil.heard(heard := now)
-        elif vigil.unheard(now, waited):
-            assert now - heard >= 11.99
 
 
 @given(st.lists(st.booleans(), max_size=60))

@@ -1,6 +1,7 @@
+import asyncio
 import json
 import os
-from contextlib import ExitStack
+from contextlib import ExitStack, asynccontextmanager
 
 import pytest
 from typer.testing import CliRunner
@@ -9,7 +10,7 @@ from moorline._cli import app
 from moorline._cli.drill.checker import check
 from moorline._cli.drill.history import Crash, Fault, History, Sample, Seen, Sent
 from moorline._cli.drill.report import Report
-from moorline._cli.drill.simulation import simulate
+from moorline._cli.drill.simulation import _Simulation, simulate
 from tests.support.broken import BUILDS, no_asking_again
 from tests.support.matrix import sized
 from tests.support.processes import ROOT, Processes
@@ -29,6 +30,23 @@ def _quiet(caplog):
 def test_seeded_fault_schedules_violate_nothing(seeds):
     for seed in range(seeds):
         assert not violated(simulate(seed)), f"moorline drill --simulate 1 --seed {seed}"
+
+
+@pytest.mark.timeout(600)
+@sized("seeds", 10, 200)
+def test_restarting_every_worker_just_after_a_freeze_violates_nothing(seeds, monkeypatch):
+    freeze = _Simulation.freeze
+
+    @asynccontextmanager
+    async def freeze_and_restart(self):
+        async with freeze(self) as target:
+            await asyncio.sleep(self.chance.uniform(0, 10))
+            async with self.rolling_restart():
+                yield target
+
+    monkeypatch.setattr(_Simulation, "freeze", freeze_and_restart)
+    for seed in range(seeds):
+        assert not violated(simulate(seed, ["freeze"])), seed
 
 
 @pytest.mark.parametrize("seed", [7, 10])

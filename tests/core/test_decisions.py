@@ -5,7 +5,6 @@ import json
 from collections import defaultdict
 from contextlib import suppress
 from itertools import product
-from unittest.mock import Mock
 
 import pytest
 from hypothesis import given
@@ -14,9 +13,7 @@ from hypothesis import strategies as st
 import moorline
 from moorline import _json
 from moorline._broker import backoff
-from moorline._broker.lookout import Lookout
 from moorline._broker.supervisor import Supervisor
-from moorline._broker.vigil import Vigil
 from moorline._core import versions
 from moorline._core.topics import matches
 from moorline._handling.dedup import DedupCache
@@ -181,34 +178,3 @@ async def test_the_supervisor_restarts_only_a_crash_and_stops_in_reverse():
 def test_a_value_that_json_would_change_is_refused(value):
     with pytest.raises(moorline.InvalidMessage):
         _json.encode(value)
-
-
-@pytest.mark.parametrize(("age", "waited"), [(0, 2), (9, 2), (20, 11)])
-def test_a_channel_opened_in_an_election_is_not_trusted_for_its_first_answer(age, waited):
-    """That may be from one queue, while the next message hangs on another's old leader."""
-    vigil, sender = Vigil(heartbeat=5), Mock(holding_back=None)
-    lookout = Lookout(Mock(vigil=vigil, connection=Mock(blocked=None)))
-    vigil.alarm(0)
-    lookout.begin(0)
-    lookout.answered()
-    now = age
-    lookout.look(now, sender, 1, 0)
-    while not sender.abandon.called:
-        lookout.look(now := now + vigil.interval, sender, 1, 0)
-    assert now - age == waited
-
-
-def test_short_stalls_after_a_silence_do_not_keep_channels_in_doubt():
-    vigil, sender, abandoned = Vigil(heartbeat=5), Mock(holding_back=None), []
-    lookout = Lookout(Mock(vigil=vigil, connection=Mock(blocked=None)))
-    vigil.alarm(0)
-    lookout.begin(0)
-    for now in (look * vigil.interval for look in range(1, 400)):
-        if 0 < now % 8 <= 5:  # and then 3 s without an answer
-            lookout.answered()
-        lookout.look(now, sender, 1, 0)
-        if sender.abandon.called:
-            abandoned.append(now)
-            sender.reset_mock()
-            lookout.begin(now)
-    assert (abandoned, vigil.is_recovering(76)) == ([7], False)

@@ -7,8 +7,8 @@ from contextlib import AsyncExitStack
 import pytest
 
 import moorline
-from moorline._broker.consumer import QueueSpec
 from moorline._broker.outgoing import Destination
+from moorline._broker.queue_spec import QueueSpec
 from moorline._transport.interface import Binding, Exchange, Message, Queue, Topology
 from moorline._transport.memory_broker import Broker
 from moorline.testing import eventually

@@ -51,7 +51,7 @@ async def test_a_busy_worker_that_has_changed_its_priority(bus, connect, raw, vi
         await in_batches(8, 8, lambda n: bus.publish("work", n))
         await gate.reached(4)
         [full] = (each for each in busy._opened[0]._consumers if not each.receiver.room)
-        await full._consume_again(full.receiver)
+        await full._consume_again(full.receiver, 0)
         await asyncio.to_thread(victim.kill)
         await eventually(lambda: raw.holds("moorline.events.s.work", ready=8), 20)
 

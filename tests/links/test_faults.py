@@ -104,7 +104,7 @@ async def test_with_the_upstream_unreachable_a_stop_ends_on_time_and_says_what_i
     assert (len(logged(caplog, "left behind")), logged(caplog, "", logging.ERROR)) == (1, [])
 
 
-@pytest.mark.usefixtures("frequent_checkups")
+@pytest.mark.usefixtures("frequent_checks")
 @pytest.mark.each_broker
 async def test_the_buffer_holds_through_a_cut_and_is_rebuilt_if_deleted(
     connect, url, far_url, raw, wan, wan_url

@@ -14,7 +14,7 @@ import pytest
 from oslo_messaging import MessageDeliveryFailure, MessagingTimeout, Target, TransportOptions
 
 import moorline
-from moorline._broker import consumer
+from moorline._broker import reconciler
 from moorline.testing import eventually
 from tests.support.fleet import QUORUM, fleet_fixture  # noqa: F401
 from tests.support.matrix import STRICT, sized
@@ -357,22 +357,22 @@ FORGET_QUEUES = (
 @pytest.mark.parametrize(("prefix", "auto_delete"), [("reply_", False), ("agents", True)])
 @pytest.mark.transient_queues
 async def test_an_agent_recovers_when_the_broker_forgets_its_new_queues_and_says_nothing(
-    fleet, cluster, moorline_vhost, proxy, proxy_url, prefix, auto_delete, monkeypatch
+    fleet, cluster, moorline_vhost, proxy, proxy_url, prefix, auto_delete, monkeypatch, set_timings
 ):
     forgotten, findings = threading.Event(), []
-    look_again = consumer.Consumer._verify_later
+    check_consumer = reconciler.Reconciler._check_consumer
 
-    async def look_after_the_fault(*arguments):
+    async def check_after_the_fault(*arguments):
         await eventually(forgotten.is_set, 60)
         try:
-            await look_again(*arguments)
+            await check_consumer(*arguments)
         except Exception as finding:
             findings.append(str(finding))
             raise
 
-    # However late the fault lands, the second looks follow it, and no periodic check comes first.
-    monkeypatch.setattr(consumer.Consumer, "_verify_later", look_after_the_fault)
-    monkeypatch.setattr("moorline._broker.checkups._VERIFY_AFTER", 3600)
+    # However late the fault lands, the checks after the reconnect follow it, and no routine one.
+    monkeypatch.setattr(reconciler.Reconciler, "_check_consumer", check_after_the_fault)
+    set_timings(check_period=3600, check_after_burst=3600)
     fleet.options = {"amqp_auto_delete": auto_delete}
     server = await to_thread(fleet.enter_context, serve(fleet, Held(), "agents", "a", proxy_url))
     target = Target(topic="agents", server="a", version="2.0")
@@ -389,7 +389,7 @@ async def test_an_agent_recovers_when_the_broker_forgets_its_new_queues_and_says
     forgotten.set()
     await eventually(works, 60)
     # Declaring a forgotten queue again can crash the connection, and that would mend it too.
-    assert consumer.UNTOLD in findings
+    assert reconciler.UNTOLD in findings
 
 
 @sized("size", (8, 1), (30, 10))

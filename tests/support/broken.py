@@ -2,7 +2,7 @@
 
 from unittest.mock import patch
 
-from moorline._broker.consumer import Consumer
+from moorline._broker.reconciler import Reconciler
 from moorline._events.processor import EventProcessor
 from moorline._rpc.admission import Verdict
 from moorline._rpc.receiver import RequestReceiver
@@ -29,7 +29,7 @@ def no_duplicate_check():
 def no_rebinding():
     async def nothing(*_): ...
 
-    return [patch.object(Consumer, name, nothing) for name in ("rebind", "_verify")]
+    return [patch.object(Reconciler, "_run", nothing)]
 
 
 def no_asking_again():

@@ -7,7 +7,7 @@ import pytest
 
 from moorline import links
 from moorline._broker import declarations
-from moorline._broker.consumer import QueueSpec
+from moorline._broker.queue_spec import QueueSpec
 from moorline._transport.interface import Binding, Exchange, Topology
 from moorline.testing import eventually
 

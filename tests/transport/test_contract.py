@@ -188,7 +188,7 @@ async def test_the_consumer_of_higher_priority_goes_first(connection):
 
 
 async def test_deleting_a_queue_ends_its_receiver(connection):
-    """RabbitMQ 3.10 does not always tell a quorum queue's consumer: the checkups see to that."""
+    """RabbitMQ 3.10 does not always tell a quorum queue's consumer: the reconciler finds out."""
     await connection.declare(Topology(queues=(Queue("classic"),)))
     for queue in ("classic", "q") if on_rabbitmq4() else ("classic",):
         receiver, _ = await consume(connection, queue=queue)

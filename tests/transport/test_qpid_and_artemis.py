@@ -81,8 +81,9 @@ async def test_withheld_credit_is_waited_out_on_one_link(peer, connect, outbox):
     assert bus.health().counters.reconnects == 0
 
 
-async def test_delayed_settlement_is_not_mistaken_for_silence(peer, bus, monkeypatch):
-    monkeypatch.setattr("moorline._broker.vigil._PATIENCE", 0.1)
+async def test_delayed_settlement_is_not_mistaken_for_silence(peer, connect, set_timings):
+    set_timings(channel=0.1)
+    bus = await connect()
     await bus.publish("e", 0)
     peer.delays_settlement, links_before = True, peer.count["links"]
     publishing = asyncio.gather(*(bus.publish("e", n) for n in range(1, 5)))

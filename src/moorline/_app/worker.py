@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, Self
 
 from moorline._broker import supervisor
 from moorline._broker.connector import CLOSE_TIMEOUT
-from moorline._broker.consumer import Consumer, QueueSpec
+from moorline._broker.consumer import Consumer
+from moorline._broker.queue_spec import QueueSpec
 from moorline._broker.session import Session
 from moorline._core.numbers import seconds
 from moorline._core.topics import check_name

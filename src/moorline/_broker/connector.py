@@ -7,14 +7,16 @@ connection has ever worked: later it is more likely a broker that is being rebui
 import asyncio
 import logging
 import math
-from collections.abc import AsyncIterator, Callable
-from contextlib import aclosing, asynccontextmanager, suppress
+from collections.abc import Callable
+from contextlib import aclosing, suppress
 
 from moorline._broker.backoff import Backoff
+from moorline._broker.liveness import Liveness
+from moorline._broker.monitor import Monitor
 from moorline._broker.nodes import Nodes
 from moorline._broker.supervisor import Supervisor
 from moorline._broker.timeouts import loop_timeout
-from moorline._broker.vigil import Vigil
+from moorline._broker.timings import Timings
 from moorline._core.health import Counters
 from moorline._core.settings import Settings, Unreadable
 from moorline._core.url import Host
@@ -42,6 +44,7 @@ class Connector:
         self,
         role: str,
         settings: Settings,
+        timings: Timings,
         hosts: list[Host],
         supervisor: Supervisor,
         counters: Counters,
@@ -49,9 +52,8 @@ class Connector:
         self.role = role
         self.connection: Connection | None = None
         self.address: str | None = None
-        self.reconnected_at = -math.inf
-        self.silences = 0  # connections lost in a way that the broker may not have noticed
-        self.vigil = Vigil(settings.tuning.heartbeat)
+        self.liveness = Liveness(timings)
+        self.monitor = Monitor(self.liveness, supervisor)
         self.on_silent: Callable[[str, Silence], None] = lambda *_: None
         self.on_unblocked: Callable[[], None] = lambda: None
         self._settings = settings
@@ -89,6 +91,7 @@ class Connector:
     def start(self) -> None:
         if self._task is None:
             self._task = self._supervisor.start(f"{self.role} connection", self._keep_open)
+            self._supervisor.start(f"{self.role} liveness", self._keep_ticking)
         elif self._refused:
             self._refused = False
             self._asked.set()
@@ -105,28 +108,16 @@ class Connector:
                 raise NotSentTimeout(f"{self.trouble}. Check the URL, and that the broker is up")
         return open_
 
-    @asynccontextmanager
-    async def attempt(self, connection: Connection, tries: int) -> AsyncIterator[None]:
-        """Bounds a step of recovery, of which so many before it have stayed silent."""
-        patience = self.vigil.patience(self._now(), tries)
-        try:
-            async with asyncio.timeout(patience):
-                yield
-        except TimeoutError:
-            if connection.blocked is None:
-                self.vigil.alarm(self._now())
-                self.unheard(connection, patience)
-            raise
-
-    def unheard(self, connection: Connection, waited: float, size: int = 0) -> None:
-        if connection is self.connection and self.vigil.unheard(self._now(), waited, size):
-            connection.abort(Silence("it sends heartbeats, but its queues do not answer"))
-
     def leave(self, address: str, silence: Silence) -> None:
         """The bus's other connection has found a node silent."""
-        self.vigil.alarm(self._now())
+        self.liveness.alarm()
         if self.connection is not None and self.address == address:
             self.connection.abort(silence)
+
+    async def _keep_ticking(self) -> None:
+        while True:
+            await asyncio.sleep(self.liveness.timings.tick)
+            self.monitor.tick(self.connection)
 
     async def _keep_open(self) -> None:
         backoff = Backoff()
@@ -134,7 +125,7 @@ class Connector:
             found = await self._dial_round()
             started = self._now()
             if found is not None:
-                await self._hold(*found)
+                await self._use(*found)
             else:
                 self._announce()
                 if self._refused and await self._wait_asked():
@@ -151,8 +142,9 @@ class Connector:
 
     async def _dial_round(self) -> tuple[Host, Connection] | None:
         timeout, refused = self._settings.tuning.connect_timeout, False
-        if self.vigil.is_recovering(self._now()) and not self._failures.keys() >= set(self._hosts):
-            timeout = min(timeout, self.vigil.brief)  # the next may be the one that has hung
+        if self.liveness.is_recovering and not self._failures.keys() >= set(self._hosts):
+            # The next node may be the one that has hung.
+            timeout = min(timeout, self.liveness.timings.new_channel)
         async with aclosing(self._nodes.round(self._blame)) as nodes:
             async for node in nodes:
                 try:
@@ -181,28 +173,27 @@ class Connector:
             what = "answer" if endpoint else "credentials from the callback or the files"
             raise Fault(f"no {what} within {timeout:g} s") from None
 
-    async def _hold(self, host: Host, connection: Connection) -> None:
+    async def _use(self, host: Host, connection: Connection) -> None:
         self.connection, self.address = connection, self._nodes.address(host)
         connection.on_unblocked(self._unblocked)
-        if self._has_worked:
-            self.reconnected_at = self._now()
-            self._counters.reconnects += 1
+        self.liveness.connected(again=self._has_worked)
+        self._counters.reconnects += self._has_worked
         verb = "restored" if self._outage_logged else "opened"
         level = logging.WARNING if self._outage_logged else logging.INFO
         log.log(level, "%s connection %s, to %s", self.role, verb, self.address)
         self._has_worked, self._refused, self._outage_logged = True, False, False
         self._failures.clear()
-        self.vigil.heard(self._now())
         self._announce()
+        fault = None
         try:
             fault = await asyncio.shield(connection.closed)
             self._blame(host, str(fault))
             if isinstance(fault, Silence):
-                self.silences += 1
                 self.on_silent(self.address, fault)
             self._log_outage("%s connection lost, to %s: %s", self.role, self.address, fault)
         finally:
             self.connection = self.address = None
+            self.liveness.lost(silently=isinstance(fault, Silence))
             with suppress(TimeoutError):
                 async with loop_timeout(CLOSE_TIMEOUT):
                     await connection.close()

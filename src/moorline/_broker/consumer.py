@@ -1,12 +1,7 @@
 """One consumer on one queue, kept alive until it is ended.
 
-Exchange, queue, binding and consumer are one unit: if any step fails, all are done again, which is
-what survives a broker that is still cleaning up after a dead node. After a loss, consuming resumes
-first and the topology is verified afterwards, since declaring can be slow on a damaged cluster.
-Nothing is ever deleted as a repair.
-
-After a silence the broker may still believe in our last consumer, and would give that stale one
-every other message. So the new one has a higher priority, until the stale one must have gone.
+After a loss it consumes first, and leaves the topology to the reconciler: declaring can take a
+minute on a damaged cluster. On a shared queue it has the priority that the liveness machine says.
 """
 
 import asyncio
@@ -14,13 +9,15 @@ import logging
 import math
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
-from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
+from typing import Any
 
 from moorline._broker import supervisor
 from moorline._broker.backoff import Backoff
 from moorline._broker.connector import CLOSE_TIMEOUT, OPERATION_TIMEOUT, Connector
-from moorline._broker.vigil import STALE_CONSUMER_TIME
+from moorline._broker.liveness import Operation
+from moorline._broker.queue_spec import QueueSpec
+from moorline._broker.reconciler import Reconciler
 from moorline._errors import ConfigError
 from moorline._transport.interface import (
     Cancelled,
@@ -29,72 +26,29 @@ from moorline._transport.interface import (
     Fault,
     NotFound,
     Position,
-    QueueState,
     Receiver,
     Refused,
-    Topology,
 )
 
 log = logging.getLogger("moorline")
 
-UNTOLD = "the broker removed the queue without telling its consumer"
-
-# Every node that outlives another deletes that one's transient queues, by name. So the slowest can
-# take a new queue of the same name, or its bindings, and does not cancel that queue's consumers.
-_CLEAN_UP = 0.5
-_SECOND_LOOKS = 1.0, 4.0, 15.0
-
+_CLEAN_UP = 0.5  # for the nodes that outlive another to delete its transient queues
 _DELETING, _DELETING_POLL = 2.0, 0.05
-
-
-@dataclass(frozen=True, slots=True)
-class QueueSpec:
-    """A queue to consume, with all that must exist for messages to reach it."""
-
-    queue: str
-    topology: Topology
-    private: bool = False  # no other consumer gets the messages that this one is meant to
-    keep: bool = False  # a private queue is deleted on leaving, unless this is set
-    stream: bool = False
-    rebind: bool = False  # when it goes quiet, in case its bindings were deleted
-    probe: bool = False  # as with a private queue, a passing consumer does no harm
-    #: Gives it a new name. On RabbitMQ 4, that of a classic queue is stuck while its node is down.
-    rename: "Callable[[], QueueSpec] | None" = None
-
-    @property
-    def is_transient(self) -> bool:
-        return any(not queue.durable or queue.auto_delete for queue in self.topology.queues)
-
-    def has(self, argument: str) -> object:
-        """The value that the queue is declared with."""
-        return next(q.arguments.get(argument) for q in self.topology.queues if q.name == self.queue)
-
-    def with_consumer_timeout(self, seconds: float) -> "QueueSpec":
-        """RabbitMQ 3.12 to 4.2 read it from the queue, as first declared, and not the consumer."""
-        timeout = {"x-consumer-timeout": round(seconds * 1000)}
-        queues = tuple(
-            replace(queue, arguments={**queue.arguments, **timeout})
-            if queue.name == self.queue
-            else queue
-            for queue in self.topology.queues
-        )
-        return replace(self, topology=replace(self.topology, queues=queues))
 
 
 class Consumer:
     def __init__(
         self,
         connector: Connector,
+        reconciler: Reconciler,
         source: QueueSpec,
         deliver: Callable[[Delivery], None],
         prefetch: int,
         consumer_timeout: float | None = None,
     ) -> None:
-        self.source = source.with_consumer_timeout(consumer_timeout) if consumer_timeout else source
         self.address = source.queue  # unless the broker names the queue
         self.prefetch = prefetch
         self.receiver: Receiver | None = None
-        self.trouble: str | None = "not started yet"
         self.on_lost: Callable[[], None] = lambda: None
         self.on_rebuilt: Callable[[], None] = lambda: None  # the queue had gone, with its messages
         self.on_ended: Callable[[], None] = lambda: None
@@ -103,19 +57,29 @@ class Consumer:
         self.is_awaited: Callable[[], bool] = lambda: True
         self.ended = False
         self._connector = connector
+        self._reconciler = reconciler
+        self._wanted = reconciler.add(
+            source.with_consumer_timeout(consumer_timeout) if consumer_timeout else source
+        )
         self._deliver = deliver
         self._timeout = None if consumer_timeout is None else timedelta(seconds=consumer_timeout)
+        self._trouble: str | None = "not started yet"
         self._started = asyncio.Event()
         self._refusal: ConfigError | None = None
-        self._busy = asyncio.Lock()  # held through what must not be cut short
-        self._attachments = 0
+        self._attaching = Operation()
+        self._attachments = self._priority = 0
         self._received_before = 0  # by earlier receivers
-        self._rank = 0
-        self._silences = connector.silences
-        self._tries = 0  # that stayed silent
         self._position: Position = "next"
         self._logged: str | None = None
         self._task: asyncio.Task[None] | None = None
+
+    @property
+    def source(self) -> QueueSpec:
+        return self._wanted.source
+
+    @property
+    def trouble(self) -> str | None:
+        return self._trouble or self._wanted.problem
 
     @property
     def started(self) -> bool:
@@ -127,21 +91,13 @@ class Consumer:
 
     @property
     def can_be_probed(self) -> bool:
-        """While it has room, a consumer beneath it is given nothing."""
-        harmless = (self.source.probe or self.source.private) and self._is_idle
-        return harmless and self.source.has("x-queue-type") == "quorum" and self.is_awaited()
-
-    @property
-    def _is_idle(self) -> bool:
-        return self.receiver is not None and not self.receiver.unsettled and not self.trouble
-
-    def seems_unknown_to(self, queue: QueueState) -> bool:
-        """The queue has messages waiting that it would be sending to this consumer."""
-        standing_by = queue.consumers > 0 and self.source.has("x-single-active-consumer")
-        return queue.ready > 0 and self._is_idle and not standing_by and not self.source.stream
+        """A probe of lower priority gets no messages while this consumer has free prefetch."""
+        source, idle = self.source, self.receiver is not None and not self.receiver.unsettled
+        harmless = (source.probe or source.private) and idle and not self.trouble
+        return harmless and source.is_quorum and self.is_awaited()
 
     def start(self, owner: supervisor.Supervisor) -> None:
-        self._task = owner.start(f"subscription to {self.source.queue}", self._keep_consuming)
+        self._task = owner.start(f"consumer of {self.source.queue}", self._keep_consuming)
 
     async def wait_started(self) -> None:
         """Raises ``ConfigError`` if the broker refuses it, which ends it."""
@@ -149,18 +105,15 @@ class Consumer:
         if self._refusal is not None:
             raise ConfigError(*self._refusal.args)
 
-    async def rebind(self) -> None:
-        connection = self._connector.connection
-        if connection is not None and connection.manages and not self.trouble and not self.ended:
-            try:
-                await self._declare(connection, Topology(bindings=self.source.topology.bindings))
-            except NotFound:  # a queue that was declared here would be left with no consumer
-                await self._declare(connection, replace(self.source.topology, queues=()))
+    async def change_source(self, source: QueueSpec) -> None:
+        """Once this returns, no check brings back a binding that only the old one had."""
+        async with self._wanted.lock:
+            self._wanted.source = source
 
     async def cancel(self) -> None:
         """Take no more messages. Those in hand can still be settled."""
         await self._stop_recovering()
-        self.trouble = "stopping"
+        self._trouble = "stopping"
         if self.receiver is not None:
             with suppress(Fault, TimeoutError):
                 async with self.quiesce(), asyncio.timeout(CLOSE_TIMEOUT):
@@ -182,13 +135,10 @@ class Consumer:
                     await connection.delete(self.source.queue)
 
     async def _stop_recovering(self) -> None:
-        if self._task is not None:
-            try:
-                # RabbitMQ 3.10 drops a connection that deletes a queue while it is being declared.
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(CLOSE_TIMEOUT), self._busy:
-                        pass
-            finally:
+        try:
+            await self._reconciler.remove(self._wanted)
+        finally:
+            if self._task is not None:
                 await supervisor.stop(self._task)
 
     async def _keep_consuming(self) -> None:
@@ -199,25 +149,23 @@ class Consumer:
                 connection = await self._connector.wait_connected()
                 receiver = await self._attach(connection)
                 since = now()
-                recovering = self._started.is_set()
                 self._recovered()
-                if recovering:
-                    await self._verify_later(connection, receiver)
-                    with suppress(Fault):  # its receiver has ended
-                        await self._step_down(connection, receiver)
+                with suppress(Fault):  # its receiver has ended
+                    await self._keep_priority(connection, receiver)
                 fault: Exception = await asyncio.shield(receiver.closed)
             except (ConfigError, Fault, TimeoutError) as error:
                 fault = error
             lasted = max(0.0, now() - since)
             if isinstance(fault, ConfigError | Refused) and not self._started.is_set():
                 self._refuse(str(fault))
+                await self._reconciler.remove(self._wanted)
                 return
-            if isinstance(fault, NotFound | TimeoutError) and self.source.rename is not None:
-                self.source = self.source.rename()
-                self.address = self.source.queue
-            self._tries += isinstance(fault, TimeoutError)
-            self.trouble = str(fault) or "the broker does not answer"
+            self._trouble = str(fault) or "the broker does not answer"
             self.on_lost()
+            await self._reconciler.detached(self._wanted)
+            if isinstance(fault, NotFound | TimeoutError) and self.source.rename is not None:
+                self._wanted.source = self.source.rename()
+                self.address = self.source.queue
             await self._log_loss(connection, fault)
             if isinstance(fault, Cancelled) and connection is not None and connection.manages:
                 await self._wait_deleted(connection)
@@ -232,88 +180,62 @@ class Consumer:
                     await asyncio.sleep(_DELETING_POLL)
 
     async def _attach(self, connection: Connection) -> Receiver:
-        recovering = self._started.is_set()
-        if recovering and connection.manages:
+        again = self._started.is_set()
+        if again and connection.manages:
             try:
                 receiver = await self._consume(connection)
             except NotFound:
                 if self.source.is_transient:
                     await asyncio.sleep(_CLEAN_UP)
             else:
-                await self._verify(connection, receiver)
+                self._reconciler.attached(self._wanted, receiver, again=True, declared=False)
                 return receiver
-        await self._declare(connection)
+        await self._reconciler.declare(self._wanted, connection)
         receiver = await self._consume(connection)
-        if recovering:
+        self._reconciler.attached(self._wanted, receiver, again=again, declared=True)
+        if again:
             self.on_rebuilt()
         return receiver
 
-    async def _verify(self, connection: Connection, receiver: Receiver) -> None:
-        backoff = Backoff()
-        while not receiver.closed.done():
-            try:
-                await self._declare(connection)
-                return
-            except (Fault, TimeoutError) as error:
-                self.trouble = f"its bindings are not verified: {str(error) or 'no answer'}"
-                await self._log_loss(connection, error)
-                await backoff.wait()
-        raise receiver.closed.result()
-
-    async def _verify_later(self, connection: Connection, receiver: Receiver) -> None:
-        """Clean-up after a dead node may still be running, and remove what was just made."""
-        for pause in _SECOND_LOOKS if self.source.is_transient else ():
-            await asyncio.wait([receiver.closed], timeout=pause)
-            if not receiver.closed.done() and await self._consumers(connection) == 0:
-                receiver.abandon()
-                raise NotFound(UNTOLD)
-            await self._verify(connection, receiver)
-            self._recovered()
-
-    async def _consumers(self, connection: Connection) -> int | None:
-        """Of the queue that has this name now. None if the broker does not say."""
-        try:
-            async with asyncio.timeout(OPERATION_TIMEOUT):
-                return (await connection.inspect(self.address)).consumers
-        except NotFound:
-            return 0
-        except (Fault, TimeoutError):
-            return None
-
-    async def _step_down(self, connection: Connection, receiver: Receiver) -> None:
-        """Left above the other workers, it would get all the work that it has room for."""
+    async def _keep_priority(self, connection: Connection, receiver: Receiver) -> None:
+        """Until the receiver ends. One left above the other workers would get all the work."""
         auto_delete = any(queue.auto_delete for queue in self.source.topology.queues)
-        while self._rank:
-            await asyncio.wait([receiver.closed], timeout=STALE_CONSUMER_TIME)
-            if receiver.closed.done():
-                return
-            if auto_delete and (await self._consumers(connection) or 0) < 2:
-                continue  # the queue would go with its last consumer, which outranks nobody
-            self._rank = 0
-            await self._consume_again(receiver)
+        while not receiver.closed.done() and not self.source.private:
+            if self._priority == self._due_priority(connection):
+                either: list[asyncio.Future[Any]] = [
+                    receiver.closed,
+                    self._connector.monitor.priority_changed,
+                ]
+                await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+            elif auto_delete and not await self._has_other_consumers(connection):
+                # The queue would go with its last consumer.
+                pause = self._connector.liveness.timings.recovery
+                await asyncio.wait([receiver.closed], timeout=pause)
+            else:
+                await self._consume_again(receiver, self._due_priority(connection))
 
-    async def _consume_again(self, receiver: Receiver) -> None:
-        """At the ordinary priority, keeping the deliveries that are in hand."""
-        async with self.quiesce(), self._busy, asyncio.timeout(OPERATION_TIMEOUT):
-            if self.source.has("x-queue-type") != "quorum":  # it would add to the old prefetch
+    async def _has_other_consumers(self, connection: Connection) -> bool:
+        with suppress(Fault, TimeoutError):
+            async with asyncio.timeout(OPERATION_TIMEOUT):
+                return (await connection.inspect(self.address)).consumers > 1
+        return False
+
+    async def _consume_again(self, receiver: Receiver, priority: int) -> None:
+        """Keeps the deliveries that are in hand."""
+        async with self._wanted.lock, self.quiesce(), asyncio.timeout(OPERATION_TIMEOUT):
+            if not self.source.is_quorum:  # it would add to the old prefetch
                 await receiver.cancel()
-            await receiver.consume(self._deliver, self.prefetch, self._timeout)
+            await receiver.consume(self._deliver, self.prefetch, self._timeout, priority)
+        self._priority = priority
 
-    async def _declare(self, connection: Connection, part: Topology | None = None) -> None:
-        async with asyncio.timeout(OPERATION_TIMEOUT), self._busy:
-            await connection.declare(part or self.source.topology)
-
-    def _priority(self) -> int:
-        source, silences = self.source, self._connector.silences
-        if source.stream or source.has("x-single-active-consumer"):
+    def _due_priority(self, connection: Connection) -> int:
+        source = self.source
+        if source.stream or source.is_single_active or not connection.manages:
             return 0
-        if source.private:
-            return self._attachments
-        self._rank, self._silences = self._rank + silences - self._silences, silences
-        return self._rank
+        return self._attachments if source.private else self._connector.liveness.priority
 
     async def _consume(self, connection: Connection) -> Receiver:
-        priority = self._priority() if connection.manages else 0
+        self._priority = self._due_priority(connection)
         deliver, position = self._deliver, None
         if self.source.stream:
             deliver, position = self._follow, self._position
@@ -321,11 +243,11 @@ class Consumer:
         self._attachments += 1
         if self.receiver is not None:
             self.receiver.abandon()
-        async with self._connector.attempt(connection, self._tries):
+        async with self._connector.monitor.attempt(self._attaching):
             receiver = await connection.receiver(self.source.queue)
             self._received_before, self.receiver = self.received, receiver
-            await receiver.consume(deliver, self.prefetch, self._timeout, priority, position)
-        self.address, self._tries = receiver.address, 0
+            await receiver.consume(deliver, self.prefetch, self._timeout, self._priority, position)
+        self.address = receiver.address
         return receiver
 
     def _follow(self, delivery: Delivery) -> None:
@@ -336,7 +258,7 @@ class Consumer:
     def _recovered(self) -> None:
         if self._logged is not None:
             log.warning("subscription to %r restored", self.source.queue)
-        self.trouble = self._logged = None
+        self._trouble = self._logged = None
         self._started.set()
 
     def _refuse(self, why: str) -> None:

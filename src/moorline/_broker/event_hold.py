@@ -19,6 +19,7 @@ from contextlib import suppress
 from moorline._broker import supervisor
 from moorline._broker.backoff import LONGEST, Backoff
 from moorline._broker.connector import CLOSE_TIMEOUT, OPERATION_TIMEOUT, Connector
+from moorline._broker.liveness import Operation
 from moorline._core.ids import new_id
 from moorline._errors import ConfigError
 from moorline._transport.interface import (
@@ -99,21 +100,20 @@ class EventHold:
                 connection.closed.add_done_callback(lambda _: self._announce())
                 if not connection.manages:  # its queues are not ours to declare again
                     self._release(connection)
-                await self._attend(connection)
+                await self._keep_markers(connection)
 
-    async def _attend(self, connection: Connection) -> None:
-        backoff, tries = Backoff(), 0
+    async def _keep_markers(self, connection: Connection) -> None:
+        backoff, step = Backoff(), Operation()
         while not connection.closed.done():
             try:
                 if self._checked is not connection:
-                    async with self._connector.attempt(connection, tries):
+                    async with self._connector.monitor.attempt(step):
                         await self._check(connection)
                     self._release(connection)
                 if connection.manages and self._marker != _SETTLED.name:
                     await self._settle(connection)
                 await asyncio.wait([connection.closed])
-            except (Fault, TimeoutError) as error:
-                tries += isinstance(error, TimeoutError)
+            except (Fault, TimeoutError):
                 if not connection.closed.done():
                     await backoff.wait()
 

@@ -24,9 +24,6 @@ from moorline._transport.interface import (
     Unencodable,
 )
 
-#: For this long after a reconnect, queues may be electing leaders or waiting to be declared again.
-SETTLING = 5.0
-
 
 @dataclass(frozen=True, slots=True)
 class Destination:

@@ -22,7 +22,7 @@ from moorline._broker.backoff import Backoff, delay
 from moorline._broker.connector import Connector
 from moorline._broker.deadlines import Deadlines
 from moorline._broker.event_hold import GRACE, EventHold
-from moorline._broker.lookout import Lookout
+from moorline._broker.liveness import WINDOW, Operation
 from moorline._broker.outgoing import Destination, Outgoing
 from moorline._broker.watcher_copies import WatcherCopies
 from moorline._core import header
@@ -61,7 +61,9 @@ class Publisher:
         self.destination = destination
         self._hold = hold
         self._copies = copies
-        self.lookout = Lookout(connector)
+        self._liveness = connector.liveness
+        self._confirms, self._setup = Operation(waiting=False), Operation()
+        connector.monitor.operations[self._confirms] = self._give_up_channel
         self._connector = connector
         self._counters = counters
         self._loop = asyncio.get_running_loop()
@@ -78,7 +80,7 @@ class Publisher:
         self._next_change = 0.0
         self._declared_on: Connection | None = None
         self._trouble: str | None = None
-        self._next_look: asyncio.TimerHandle | None = None
+        self._held_back: str | None = None
         self._wake: asyncio.Future[None] = self._loop.create_future()
         self._emptied = asyncio.Event()
 
@@ -88,7 +90,7 @@ class Publisher:
     @property
     def held_back(self) -> str | None:
         """Why the flow is stopped on purpose."""
-        return (self._hold and self._hold.reason) or self.lookout.held_back
+        return (self._hold and self._hold.reason) or self._held_back
 
     def submit(self, outgoing: Outgoing) -> None:
         """``outgoing.done`` is called once, by its deadline, unless it is withdrawn."""
@@ -103,8 +105,6 @@ class Publisher:
         self._pending.set(outgoing, outgoing.deadline)
         self._pending_bytes += size
         self._waiting[outgoing] = None
-        if self._next_look is None:
-            self._next_look = self._loop.call_later(self._connector.vigil.interval, self._look)
         self.pump()
 
     def withdraw(self, outgoing: Outgoing) -> bool:
@@ -135,7 +135,7 @@ class Publisher:
         while self._waiting and connection.blocked is None and not self._stale:
             if self._unconfirmed and (
                 self._suspects
-                or len(self._unconfirmed) >= self.lookout.window
+                or len(self._unconfirmed) >= self._confirms.window
                 or self._unconfirmed_bytes >= WINDOW_BYTES
             ):
                 return
@@ -145,6 +145,17 @@ class Publisher:
                 self._waiting.move_to_end(outgoing, last=False)
                 return
 
+    def sample(self) -> None:
+        """Before each tick. A message that is past its deadline still shows a node's silence."""
+        confirms, sender = self._confirms, self._sender
+        if not (self._unconfirmed or self._waiting):
+            sender = None
+        self._held_back = sender.holding_back if sender and not confirms.answered else None
+        if sender is not None:
+            self.pump()
+        confirms.waiting = sender is not None and not sender.holding_back
+        confirms.unconfirmed, confirms.size = len(self._unconfirmed), self._unconfirmed_bytes
+
     async def wait_empty(self) -> None:
         while self._pending:
             self._emptied.clear()
@@ -153,8 +164,7 @@ class Publisher:
     def close(self) -> None:
         """Fail whatever is left."""
         self._sender = None
-        if self._next_look is not None:
-            self._next_look.cancel()
+        self._connector.monitor.operations.pop(self._confirms, None)
         for outgoing in self._pending:
             outgoing.maybe_sent = outgoing.maybe_sent or outgoing in self._unconfirmed
             self._finish(outgoing, NotSent("the bus was closed"))
@@ -183,7 +193,6 @@ class Publisher:
                 continue
             except (Fault, TimeoutError) as error:
                 self._trouble = str(error) or "the broker does not answer"
-                self.lookout.tries += isinstance(error, TimeoutError)
             await backoff.wait(lasted)
 
     async def _declare(self, connection: Connection) -> None:
@@ -191,7 +200,7 @@ class Publisher:
         # Declaring a queue can hang on a damaged cluster, and a return will show if it is needed.
         resumes = declared_on and topology and topology.queues and connection.manages
         if topology is not None and declared_on is not connection and not resumes:
-            async with self._connector.attempt(connection, self.lookout.tries):
+            async with self._connector.monitor.attempt(self._setup):
                 await connection.declare(topology)
             if self._hold is not None:
                 self._hold.exchange = self.destination.exchange
@@ -199,17 +208,17 @@ class Publisher:
 
     async def _open(self, connection: Connection) -> Sender:
         try:
-            async with self._connector.attempt(connection, self.lookout.tries):
+            async with self._connector.monitor.attempt(self._setup):
                 return await connection.sender()
         except TimeoutError:
-            if self.lookout.tries and connection.blocked is None:
+            if self._confirms.tries + self._setup.tries > 1:
                 connection.abort(Fault("a channel that has hung holds it up"))
             raise
 
     async def _use(self, connection: Connection, sender: Sender) -> Fault | None:
         """Write until the sender fails, or has gone stale."""
         self._sender, self._trouble = sender, None
-        self.lookout.begin(self._loop.time())
+        self._liveness.opened(self._confirms)
         sender.on_room = self.pump
         sender.closed.add_done_callback(lambda _: self._wake_up())
         try:
@@ -234,17 +243,11 @@ class Publisher:
                         await self._next_wake()
             self._wake_up()
         self._stale = False
-        return not self._unconfirmed or self._connector.vigil.is_recovering(self._loop.time())
+        return not self._unconfirmed or self._liveness.is_recovering
 
-    def _look(self) -> None:
-        interval = self._connector.vigil.interval
-        self._next_look = self._loop.call_later(interval, self._look) if self._pending else None
-        awaited = self._sender if self._pending and (self._unconfirmed or self._waiting) else None
-        self.lookout.look(
-            self._loop.time(), awaited, len(self._unconfirmed), self._unconfirmed_bytes
-        )
-        if awaited is not None:
-            self.pump()
+    def _give_up_channel(self) -> None:
+        if self._sender is not None:
+            self._sender.abandon()
 
     def _go_stale(self, now: float) -> None:
         if now >= self._next_change:
@@ -276,7 +279,7 @@ class Publisher:
     def _settle(self, outgoing: Outgoing, outcome: Verdict) -> None:
         del self._unconfirmed[outgoing]
         self._unconfirmed_bytes -= len(outgoing.message.body)
-        self.lookout.answered()
+        self._confirms.answered, self._confirms.window = True, WINDOW
         if self._suspects:
             self._suspects -= 1
         if outcome is _ACCEPTED:
@@ -311,8 +314,7 @@ class Publisher:
             outcome,
             self.destination,
             waited=now + pause - outgoing.first_refused,
-            settling=now - self._connector.reconnected_at < decide.SETTLING
-            or (rejected and self._connector.vigil.is_recovering(now)),
+            settling=self._liveness.is_settling or (rejected and self._liveness.is_recovering),
             maybe_sent=outgoing.maybe_sent,
         ):
             self._finish(outgoing, error)

@@ -79,7 +79,7 @@ class SendWindow(Generic[Row]):
 
     @property
     def recovering(self) -> bool:
-        """Some that were sent beside a failure have no outcome yet. Their confirms prove nothing."""
+        """Some that were sent beside a failure have no outcome yet. Their confirms mean little."""
         return self._recovering
 
     def _concluded(self) -> None:

@@ -12,12 +12,14 @@ from dataclasses import replace
 from typing import Any
 
 from moorline import _json
-from moorline._broker.checkups import Checkups
+from moorline._broker import timings
 from moorline._broker.connector import CLOSE_TIMEOUT, Connector
-from moorline._broker.consumer import Consumer, QueueSpec
+from moorline._broker.consumer import Consumer
 from moorline._broker.event_hold import EventHold
 from moorline._broker.outgoing import Destination, Outgoing
 from moorline._broker.publisher import Publisher
+from moorline._broker.queue_spec import QueueSpec
+from moorline._broker.reconciler import Reconciler
 from moorline._broker.supervisor import Supervisor
 from moorline._broker.timeouts import loop_timeout
 from moorline._broker.watcher_copies import WatcherCopies
@@ -48,12 +50,21 @@ class Session:
         self.start_timeout = max(self.tuning.wait, self.tuning.timeout)
         self._connections = Supervisor()  # stopped last: the others clean up through them
         hosts = random.sample(settings.url.hosts, len(settings.url.hosts))
+        times = timings.for_heartbeat(self.tuning.heartbeat)
         self.publishing, self.consuming = (
-            Connector(role, settings, hosts, self._connections, self.counters)
+            Connector(role, settings, times, hosts, self._connections, self.counters)
             for role in ("publishing", "consuming")
         )
         self.publishing.on_unblocked = self._pump
         self.publishing.on_silent = self.consuming.on_silent = self._leave
+        self.publishing.monitor.sample = self._sample_publishers
+        self.consuming.monitor.sample = self._sample_consumers
+        self.consuming.monitor.queue_to_probe = self._queue_to_probe
+        # Or replies would wait on its silence only after the callers had waited out their own.
+        self.publishing.monitor.queue_to_probe = lambda: (
+            self._queue_to_probe() if self.publishing.address != self.consuming.address else None
+        )
+        self._reconciler = Reconciler(self.consuming, self.supervisor)
         self.hold = EventHold(self.publishing, self.supervisor, self.tuning.resubscribe_wait)
         self.copies = WatcherCopies(self.publishing, self.supervisor)
         self._unfinished: set[asyncio.Task[None]] = set()
@@ -148,16 +159,9 @@ class Session:
     ) -> Consumer:
         """The session holds it until it is closed, whether or not anybody else does."""
         self.check_open()
-        if not self._consumers:
-            checkups = Checkups(
-                self.consuming,
-                self._live_consumers,
-                self.publishing,
-                lambda: self._unconfirmed() > 0,
-            )
-            self.supervisor.start("probes", checkups.probe)
-            self.supervisor.start("checks of quiet queues", checkups.verify)
-        consumer = Consumer(self.consuming, source, deliver, prefetch, consumer_timeout)
+        consumer = Consumer(
+            self.consuming, self._reconciler, source, deliver, prefetch, consumer_timeout
+        )
         self._consumers = [*self._live_consumers(), consumer]
         consumer.start(self.supervisor)
         return consumer
@@ -165,7 +169,7 @@ class Session:
     def lease(self, source: QueueSpec) -> Consumer:
         """Keep an empty queue from expiring. At the close, it goes before the consumers."""
         self.check_open()
-        lease = Consumer(self.consuming, source, lambda each: each.receiver.ack(each.tag), 1)
+        lease = Consumer(self.consuming, self._reconciler, source, _acknowledge, 1)
         self._leases = [*(each for each in self._leases if not each.ended), lease]
         lease.start(self.supervisor)
         return lease
@@ -265,6 +269,19 @@ class Session:
     def _unconfirmed(self) -> int:
         return sum(len(publisher) for publisher, _ in self._publishers.values())
 
+    def _sample_publishers(self) -> int:
+        for publisher, _ in list(self._publishers.values()):
+            publisher.sample()
+        return self.counters.confirmed
+
+    def _sample_consumers(self) -> int:
+        self._reconciler.tick()
+        return sum(each.received for each in self._consumers)
+
+    def _queue_to_probe(self) -> str | None:
+        probed = (each for each in self._live_consumers() if each.can_be_probed)
+        return next((each.source.queue for each in probed), None)
+
     def _leave(self, address: str, silence: Silence) -> None:
         for connector in (self.publishing, self.consuming):
             connector.leave(address, silence)
@@ -272,3 +289,7 @@ class Session:
     def _pump(self) -> None:
         for publisher, _ in list(self._publishers.values()):
             publisher.pump()
+
+
+def _acknowledge(delivery: Delivery) -> None:
+    delivery.receiver.ack(delivery.tag)

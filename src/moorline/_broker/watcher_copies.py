@@ -1,8 +1,8 @@
 """Gives watchers copies of the events that require a subscriber, which are routed past them.
 
 Confirmed events are collected for a moment. Then one empty probe tells whether anybody is watching,
-so that otherwise no body is sent twice. It has its own channel and no ``Publisher``: what goes wrong
-here costs the copies, and says nothing about the bus's health or the node's.
+so that otherwise no body is sent twice. It has its own channel and no ``Publisher``: what goes
+wrong here costs the copies, and says nothing about the bus's health or the node's.
 """
 
 import asyncio

@@ -17,6 +17,7 @@ REPLAY = PREFIX + "replay"
 ATTEMPT = PREFIX + "attempt"
 DECLINED = PREFIX + "declined"
 QUARANTINED = PREFIX + "quarantined"
+PRIORITY = PREFIX + "priority"
 
 #: Routes an event past watchers. RabbitMQ does not route by a boolean sent over AMQP 1.0.
 MANDATORY = PREFIX + "mandatory"

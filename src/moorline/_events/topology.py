@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from moorline._broker import declarations, watcher_copies
-from moorline._broker.consumer import QueueSpec
 from moorline._broker.outgoing import Destination
+from moorline._broker.queue_spec import QueueSpec
 from moorline._core import header
 from moorline._core.ids import new_id
 from moorline._handling.service import EventHandler
@@ -41,7 +41,7 @@ def subscription(service: str, handler: EventHandler, bind: Bind) -> QueueSpec:
         queues=(dead, queue),
         needs=needs if handler.retry.attempts > 1 else {},
     )
-    return QueueSpec(queue.name, topology, rebind=True)
+    return QueueSpec(queue.name, topology)
 
 
 def retry_queue(service: str, handler: EventHandler, milliseconds: int) -> Queue:
@@ -56,7 +56,7 @@ def plain_watch(patterns: Iterable[str], idle: float, bind: Bind) -> QueueSpec:
     """For a broker on which nothing can be declared."""
     queue = _watch_queue(WATCH_PREFIX + new_id(), idle)
     topology = replace(bind(queue.name, patterns), queues=(queue,))
-    return QueueSpec(queue.name, topology, private=True, rebind=True)
+    return QueueSpec(queue.name, topology, private=True)
 
 
 def watch(
@@ -106,7 +106,7 @@ def watch(
         ),
     )
     leased = Topology(queues=(lease,), needs={Feature.MANAGEMENT: "Watch without a lease"})
-    source = QueueSpec(name, topology, private=True, rebind=True)
+    source = QueueSpec(name, topology, private=True)
     return QueueSpec(lease.name, leased, private=True), source
 
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from moorline import _json
-from moorline._broker.consumer import Consumer, QueueSpec
+from moorline._broker.consumer import Consumer
+from moorline._broker.queue_spec import QueueSpec
 from moorline._broker.session import Session
 from moorline._broker.watcher_copies import PROBE
 from moorline._core import header

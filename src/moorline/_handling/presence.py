@@ -10,7 +10,8 @@ from contextlib import suppress
 
 from moorline._broker import declarations
 from moorline._broker.connector import CLOSE_TIMEOUT
-from moorline._broker.consumer import Consumer, QueueSpec
+from moorline._broker.consumer import Consumer
+from moorline._broker.queue_spec import QueueSpec
 from moorline._broker.session import Session
 from moorline._errors import ConfigError, MoorlineError
 from moorline._transport.interface import Feature, Topology

@@ -8,7 +8,7 @@ where the innocent are handled. One that comes back there too is run in isolatio
 from collections.abc import Callable
 
 from moorline._broker import declarations
-from moorline._broker.consumer import QueueSpec
+from moorline._broker.queue_spec import QueueSpec
 from moorline._core import header
 from moorline._handling.acknowledger import Acknowledger, queue_destination
 from moorline._handling.scheduler import Job

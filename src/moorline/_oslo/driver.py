@@ -207,7 +207,7 @@ class Driver(base.BaseDriver):
             deadline = session.loop.time() + left
             await self._await_broker(session, retry, left)
             return await caller.call(
-                destination, write, label, deadline - session.loop.time(), monitor, False
+                destination, write, "", label, deadline - session.loop.time(), monitor, False
             )
 
         return self._run(call, math.inf if timeout is None else timeout)

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from functools import partial
 
 from moorline import _json
-from moorline._broker.consumer import QueueSpec
 from moorline._broker.outgoing import Destination
+from moorline._broker.queue_spec import QueueSpec
 from moorline._core.ids import new_id
 from moorline._core.settings import Tuning
 from moorline._oslo import codec

@@ -10,7 +10,8 @@ from typing import Any
 from oslo_messaging._drivers import base
 
 from moorline._broker.connector import OPERATION_TIMEOUT
-from moorline._broker.consumer import Consumer, QueueSpec
+from moorline._broker.consumer import Consumer
+from moorline._broker.queue_spec import QueueSpec
 from moorline._broker.session import Session
 from moorline._handling.acknowledger import Acknowledger
 from moorline._rpc import wire

@@ -9,7 +9,7 @@ from typing import Any
 from oslo_messaging._drivers import base
 
 from moorline import _json
-from moorline._broker.consumer import QueueSpec
+from moorline._broker.queue_spec import QueueSpec
 from moorline._broker.session import Session
 from moorline._handling.dedup import DedupCache
 from moorline._handling.limits import check_readable

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import math
 import time
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -21,7 +22,7 @@ from moorline._core import header
 from moorline._core.ids import new_id
 from moorline._errors import MoorlineError, OutcomeUnknown, OutcomeUnknownTimeout
 from moorline._handling.compression import expanded
-from moorline._rpc import wire
+from moorline._rpc import filler, wire
 from moorline._rpc.format import RpcFormat
 from moorline._rpc.resend import LOOK_INTERVAL, CallResend
 from moorline._transport.interface import Delivery, Fault, Message
@@ -29,7 +30,7 @@ from moorline._transport.interface import Delivery, Fault, Message
 log = logging.getLogger("moorline")
 
 _PREFETCH = 1024
-_CLOCKS, _CLOCK_TIMEOUT = Destination("answers about the clock"), 3.0
+_CLOCKS, _NOTICE_TIMEOUT = Destination("answers about the clock"), 3.0
 
 
 class _Call:
@@ -37,18 +38,19 @@ class _Call:
         *(
             "accepted",
             "answer",
-            "resend_state",
+            "resending",
             "label",
             "publisher",
             "monitor",
             "note",
             "outgoing",
         ),
-        *("reread", "result", "write"),
+        *("reread", "result", "service", "write"),
     )
 
     publisher: Publisher
     outgoing: Outgoing
+    service: str
     write: Callable[[dict[str, Any]], Message]
 
     def __init__(self, answer: asyncio.Future[Any], label: str, monitor: float | None) -> None:
@@ -56,7 +58,7 @@ class _Call:
         self.label = label
         self.monitor = monitor
         self.accepted = 0  # its place among the calls that the broker has confirmed
-        self.resend_state: CallResend | None = None
+        self.resending: CallResend | None = None
         self.note: str | None = None
         self.reread: _json.Reread | None = None
         self.result: Any = None
@@ -80,6 +82,7 @@ class Caller:
         self,
         destination: Destination,
         write: Callable[[dict[str, Any]], Message],
+        service: str,
         label: str,
         timeout: float,
         monitor: float | None,
@@ -101,7 +104,8 @@ class Caller:
         call.outgoing = Outgoing(
             message, deadline, partial(self._sent, call), True, True, resend=resend
         )
-        call.publisher, call.write = self._session.publisher(destination), write
+        call.publisher = self._session.publisher(destination)
+        call.service, call.write = service, write
         try:
             if hooks.tracer is None:
                 call.publisher.submit(call.outgoing)
@@ -128,7 +132,7 @@ class Caller:
             self._consumer = self._session.consume(
                 self.rpc_format.replies(), self._receive, _PREFETCH
             )
-            self._consumer.on_rebuilt = self._ask_all_again
+            self._consumer.on_rebuilt = self._resend_all
             self._consumer.is_awaited = lambda: bool(self._calls)
         return self._consumer
 
@@ -146,12 +150,12 @@ class Caller:
         silence = math.inf if call.monitor is None else self._session.loop.time() + call.monitor
         self._deadlines.set(call, min(call.outgoing.deadline, silence))
 
-    def _ask_all_again(self) -> None:
+    def _resend_all(self) -> None:
         """Replies went down with the queue. Workers replay theirs, and run nothing twice."""
         for call in list(self._calls.values()):
-            self._ask_again(call)
+            self._resend(call)
 
-    def _ask_again(self, call: _Call) -> None:
+    def _resend(self, call: _Call) -> None:
         assert self._consumer is not None
         old, address = call.outgoing, self._consumer.address
         moved = old.message.reply_to != address
@@ -172,16 +176,22 @@ class Caller:
         while True:
             await asyncio.sleep(LOOK_INTERVAL)
             doubts: dict[str, list[tuple[int, CallResend]]] = {}
+            priorities: Counter[str] = Counter()  # by service
+            recovering = self._session.consuming.liveness.is_recovering
             for call in list(self._calls.values()) if not self._session.consuming.trouble else ():
                 if call.accepted:
-                    resend_state = call.resend_state = call.resend_state or CallResend()
-                    if resend_state.is_lost:
+                    resending = call.resending = call.resending or CallResend()
+                    if resending.is_lost:
                         call.fail(OutcomeUnknown(f"no worker has {call.label} now: {call.note}"))
-                    elif resend_state.look():
-                        self._ask_again(call)
-                    elif resend_state.in_doubt:
+                    elif resending.look():
+                        priorities |= Counter({call.service: resending.priority_needed(recovering)})
+                        self._resend(call)
+                    elif resending.in_doubt:
                         queue = call.outgoing.message.routing_key
-                        doubts.setdefault(queue, []).append((call.accepted, resend_state))
+                        doubts.setdefault(queue, []).append((call.accepted, resending))
+            for service, priority in priorities.items():
+                destination = self.rpc_format.broadcast_destination(service)
+                self._notify(destination, filler.priority_notice(destination.exchange, priority))
             self._answered = {queue: self._answered.get(queue, 0) for queue in doubts}
             await asyncio.gather(*(self._resolve(queue, calls) for queue, calls in doubts.items()))
 
@@ -191,12 +201,12 @@ class Caller:
         connector = self._session.consuming
         if gone < calls[-1][0] and (connection := connector.connection) and connection.manages:
             with suppress(Fault, TimeoutError):
-                async with asyncio.timeout(connector.vigil.brief):
+                async with asyncio.timeout(connector.liveness.timings.new_channel):
                     state = await connection.inspect(queue)
                     gone = gone if state.ready or state.is_blank else math.inf
-        for place, resend_state in calls:
+        for place, resending in calls:
             if place < gone:
-                resend_state.saw_taken()
+                resending.saw_taken()
 
     def _receive(self, delivery: Delivery) -> None:
         delivery.receiver.ack(delivery.tag)
@@ -222,22 +232,26 @@ class Caller:
         elif reply.ending:
             call.answer.set_result(call.result if reply.result is None else reply.result)
         elif reply.note is not None:
-            call.note, call.resend_state = reply.note, call.resend_state or CallResend()
-            call.resend_state.refused = True
+            call.note, call.resending = reply.note, call.resending or CallResend()
+            call.resending.refused = True
         else:
             if reply.result is not None:  # old oslo.messaging servers end in a second message
                 call.result = reply.result
-            quarantined = reply.quarantined or bool(
-                call.resend_state and call.resend_state.quarantined
-            )
-            call.resend_state = CallResend(taken=True, quarantined=quarantined)
+            quarantined = reply.quarantined or bool(call.resending and call.resending.quarantined)
+            call.resending = CallResend(taken=True, quarantined=quarantined)
             self._wait_for_progress(call)
 
     def _tell_time(self, question: wire.Reply) -> None:
-        session = self._session
-        if not session.closed and (answer := wire.clock_answer(question, time.time())):
-            deadline = session.loop.time() + _CLOCK_TIMEOUT
-            session.publisher(_CLOCKS).submit(Outgoing(answer, deadline, lambda _: None, False))
+        if answer := wire.clock_answer(question, time.time()):
+            self._notify(_CLOCKS, answer)
+
+    def _notify(self, destination: Destination, message: Message) -> None:
+        """Best effort."""
+        if not (session := self._session).closed:
+            deadline = session.loop.time() + _NOTICE_TIMEOUT
+            session.publisher(destination).submit(
+                Outgoing(message, deadline, lambda _: None, False)
+            )
 
     def _expire(self, call: _Call) -> None:
         self._deadlines.remove(call)

@@ -107,7 +107,14 @@ class Client:
         convert = _json.unchecked if known is None else known.signature.result_converter
         try:
             return await caller.call(
-                destination, write, label, self._timeout, self._monitor, resend, convert
+                destination,
+                write,
+                self._service,
+                label,
+                self._timeout,
+                self._monitor,
+                resend,
+                convert,
             )
         except _json.Malformed as error:
             raise dispatch.bad_result(name, error) from None

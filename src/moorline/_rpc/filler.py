@@ -12,6 +12,7 @@ from contextlib import suppress
 from moorline._broker.consumer import Consumer
 from moorline._broker.outgoing import Destination
 from moorline._broker.session import Session
+from moorline._core import header
 from moorline._errors import MoorlineError
 from moorline._rpc import wire
 from moorline._transport.interface import Message
@@ -21,12 +22,22 @@ FILLER = "moorline.ballast"
 _DESTINATION = Destination("fillers", retry_returned=None, retry_rejected=None)
 _TIMEOUT = 3.0
 _MAX_BATCH = 1024
+_MAX_PRIORITY = 100
 
 
 def quiet_request(like: wire.Request) -> bytes:
     """For oslo.messaging's servers, which log nothing about a missing method with this suffix."""
     fields = {"version": like.version, "namespace": like.namespace}
     return wire.request_body(fields, "moorline_ballast_ignore_errors", {})
+
+
+def priority_notice(exchange: str, priority: int) -> Message:
+    """Tells a service's workers to consume above stale consumers. 0.1.0 takes it for a filler."""
+    return Message(exchange, "", b"", headers={header.PRIORITY: priority}, type=FILLER)
+
+
+def priority_in(filler: Message) -> int:
+    return min(header.number(filler.headers, header.PRIORITY) or 0, _MAX_PRIORITY)
 
 
 async def fill(session: Session, consumer: Consumer, body: bytes) -> None:

@@ -3,8 +3,8 @@
 from typing import Any
 
 from moorline._broker import declarations
-from moorline._broker.consumer import QueueSpec
 from moorline._broker.outgoing import Destination
+from moorline._broker.queue_spec import QueueSpec
 from moorline._core.ids import new_id
 from moorline._core.settings import Tuning
 from moorline._rpc import wire
@@ -45,9 +45,7 @@ class RpcFormat:
         exchange = Exchange(f"{service}_fanout", "fanout")
         queue = declarations.quorum(f"{exchange.name}_{new_id()}", self._expiring())
         binding = Binding(exchange.name, queue.name, service)
-        return QueueSpec(
-            queue.name, Topology((exchange,), (queue,), (binding,)), private=True, rebind=True
-        )
+        return QueueSpec(queue.name, Topology((exchange,), (queue,), (binding,)), private=True)
 
     def replies(self) -> QueueSpec:
         queue = declarations.quorum(f"reply_{new_id()}", self._expiring())

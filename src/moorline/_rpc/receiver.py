@@ -14,7 +14,8 @@ from functools import partial
 from typing import Any
 
 from moorline import _json
-from moorline._broker.consumer import Consumer, QueueSpec
+from moorline._broker.consumer import Consumer
+from moorline._broker.queue_spec import QueueSpec
 from moorline._broker.session import Session
 from moorline._core import header
 from moorline._errors import InvalidArguments, RemoteError
@@ -116,6 +117,8 @@ class RequestReceiver(ABC):
         self, request_queue: RequestQueue, delivery: Delivery, quarantined: bool = False
     ) -> None:
         if delivery.message.type == filler.FILLER:
+            if priority := filler.priority_in(delivery.message):
+                self._session.consuming.liveness.alarm(priority)
             self._acknowledger.ack(delivery)
             return
         try:
@@ -182,7 +185,7 @@ class RequestReceiver(ABC):
         with self._acknowledger.withholding():
             if (
                 not source.private
-                and source.has("x-queue-type") == "quorum"
+                and source.is_quorum
                 and (self._filler or not self._rpc_format.stock_peers)
             ):
                 await filler.fill(self._session, consumer, self._filler)

@@ -37,6 +37,13 @@ class CallResend:
         """Whether it is time to find out if it has left the queue."""
         return not self.taken and (self._asked > 0 or self._quiet >= _LOOKS)
 
+    def priority_needed(self, recovering: bool) -> int:
+        """For the workers' consumers. Each copy that vanishes shows a stale one that is as high.
+
+        Workers that started after a node hung have no other way to know.
+        """
+        return 0 if self.refused or self.quarantined else self._asked - (not recovering)
+
     def saw_taken(self) -> None:
         self.taken, self._quiet = True, 0
 

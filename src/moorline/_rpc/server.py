@@ -8,7 +8,7 @@ from collections.abc import Awaitable
 from dataclasses import replace
 from functools import partial
 
-from moorline._broker.consumer import QueueSpec
+from moorline._broker.queue_spec import QueueSpec
 from moorline._core import header
 from moorline._errors import RemoteError
 from moorline._handling.context import Context

@@ -7,7 +7,8 @@ from typing import Any
 import msgspec
 
 from moorline._broker import management
-from moorline._broker.consumer import Consumer, QueueSpec
+from moorline._broker.consumer import Consumer
+from moorline._broker.queue_spec import QueueSpec
 from moorline._core.settings import Endpoint
 from moorline._errors import ConfigError
 from moorline._events.topology import WATCH_PREFIX
@@ -84,7 +85,7 @@ class ExchangeLeader(LinkLeader):
             await self._remember(wanted)
             async with self._operation() as connection:
                 await connection.declare(source.topology)
-            self._consumer.source = source
+            await self._consumer.change_source(source)
         for old in _without(self.record.bindings, wanted):
             async with self._operation() as connection:
                 await connection.unbind(self._queues.binding(old))
@@ -98,7 +99,7 @@ class ExchangeLeader(LinkLeader):
         exchange = Exchange(self._link.source, self._link.exchange_type, if_missing=True)
         bindings = tuple(map(self._queues.binding, wanted))
         topology = Topology((exchange,), (self._queues.buffer,), bindings)
-        return QueueSpec(self._queues.source, topology, rebind=True)
+        return QueueSpec(self._queues.source, topology)
 
 
 def _bindings_of(link: Link, downstream: Endpoint) -> list[_Listed]:

@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from moorline._broker.backoff import Backoff
 from moorline._broker.connector import CLOSE_TIMEOUT, OPERATION_TIMEOUT
-from moorline._broker.consumer import QueueSpec
+from moorline._broker.queue_spec import QueueSpec
 from moorline._broker.session import Session
 from moorline._errors import ConfigError, MoorlineError
 from moorline._transport.interface import (

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 
-from moorline._broker.vigil import STALE_CONSUMER_TIME
+from moorline._broker import timings
 from moorline._cli.drill import checker, workload
 from moorline._cli.drill.history import Fault, History, Stream
 from moorline._events.topology import EXCHANGE
@@ -67,7 +67,7 @@ class FaultInjector(ABC):
     async def inject(self, kind: str, hold: float | None = None) -> bool:
         """Whether traffic came back."""
         if kind == "deleted-queue":  # only what is in it just now has an excuse for being lost
-            await self._settle(STALE_CONSUMER_TIME, "cast", "event")
+            await self._settle(timings.DEFAULTS.recovery, "cast", "event")
         self.doing, start = kind, self.now()
         inject: Callable[[], Injection] = getattr(self, kind.replace("-", "_"))
         async with AsyncExitStack() as mending:
