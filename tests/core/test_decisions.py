@@ -136,7 +136,7 @@ def test_the_scheduler_runs_every_job_within_its_bound_and_in_order_of_key(jobs,
         running.remove(job.key)
 
     async def main():
-        scheduler = Scheduler("test", concurrency, run, repr)
+        scheduler = Scheduler("test", concurrency, run)
         for number, (key, turns) in enumerate(jobs):
             scheduler.submit(Job((number, turns), key))
             if turns == 1:

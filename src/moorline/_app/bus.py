@@ -5,7 +5,7 @@ import os
 from collections.abc import Generator, Mapping
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
-from moorline._app.worker import DEFAULT_GRACE, Worker
+from moorline._app.worker import DEFAULT_GRACE, Host, Worker
 from moorline._broker import hooks, supervisor
 from moorline._broker.event_hold import GRACE
 from moorline._broker.session import Session
@@ -123,7 +123,8 @@ class Bus:
         With ``server``, this worker also gets the requests addressed to that name. ``inbox`` is an
         ``Inbox`` or a database URL that the service's workers share.
         """
-        return Worker(self, self._register, service, server, grace, inbox)
+        host = Host(self, self._register, self._rpc_format, self._event_format, self._isolation)
+        return Worker(host, service, server, grace, inbox)
 
     def relay(self, outbox: "Outbox", *, lease: float = 5.0, max_pause: float = 30.0) -> "Relay":
         """An async context manager that publishes the outbox's events while it is entered.

@@ -3,32 +3,32 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from moorline._broker import supervisor
 from moorline._broker.connector import CLOSE_TIMEOUT
-from moorline._broker.consumer import Consumer
-from moorline._broker.queue_spec import QueueSpec
 from moorline._broker.session import Session
 from moorline._core.numbers import seconds
 from moorline._core.topics import check_name
 from moorline._errors import ConfigError
+from moorline._events.format import EventFormat
 from moorline._events.processor import EventProcessor
 from moorline._handling.acknowledger import Acknowledger
+from moorline._handling.consumer_group import ConsumerGroup
+from moorline._handling.context import Context
+from moorline._handling.isolation import Isolation
+from moorline._handling.pipeline import Pipeline, WorkerContext
 from moorline._handling.presence import Presence
 from moorline._handling.quarantine import Quarantine
 from moorline._handling.runner import Runner
-from moorline._handling.service import ConsumerLimits, Service
-from moorline._handling.worker_context import WorkerContext
-from moorline._rpc.format import routing_key
+from moorline._handling.service import Service
+from moorline._rpc.format import RpcFormat, routing_key
 from moorline._rpc.server import RpcServer
-from moorline._transport.interface import Delivery
 
 if TYPE_CHECKING:
-    from moorline._app.bus import Bus
     from moorline._database.engines import Target
     from moorline.inbox import Inbox
 
@@ -47,13 +47,23 @@ class _LifespanFailed:
         return f"{self.service}: its lifespan failed"
 
 
+@dataclass(frozen=True, slots=True)
+class Host:
+    """What a worker needs of its bus."""
+
+    bus: Any  # only to pass on to the lifespan and the handlers
+    register: Callable[["Worker"], Session]
+    rpc_format: RpcFormat
+    event_format: EventFormat
+    isolation: Isolation
+
+
 class Worker:
     """Made by ``bus.serve()``. Entering returns once every queue is bound and being consumed."""
 
     def __init__(
         self,
-        bus: "Bus",
-        register: Callable[["Worker"], Session],
+        host: Host,
         service: Service,
         server: str | None,
         grace: float,
@@ -64,13 +74,11 @@ class Worker:
         if not service.methods and not service.handlers:
             raise ConfigError(f"{service.name} has no methods and no event handlers to serve")
         self.service = service
-        self._bus = bus
-        self._register = register
+        self._host = host
         self._inbox = inbox
         self._server = None if server is None else check_name("server", server)
         self._grace = grace and seconds("grace", grace)
-        self._parts: list[RpcServer | EventProcessor] = []
-        self._consumers: list[Consumer] = []
+        self._pipelines: list[Pipeline[Any]] = []
         self._task: asyncio.Task[BaseException | None] | None = None
         self._serving = False
         self._asked_to_stop = asyncio.Event()
@@ -89,11 +97,13 @@ class Worker:
     async def __aenter__(self) -> Self:
         if self._task is not None:
             raise ConfigError("this worker has been started already: call serve() again")
-        self._session = self._register(self)
+        self._session = self._host.register(self)
         self._acknowledger = Acknowledger(self._session, self.service.name)
+        self._consumers = ConsumerGroup(self._session, self._acknowledger)
+        self._consumers.on_lost = self._drop_lost
         self._runner = Runner(self.service.name, self._session.counters)
         ready: asyncio.Future[None] = self._session.loop.create_future()
-        self._task = asyncio.create_task(self._live(ready), name=f"moorline {self.service.name}")
+        self._task = asyncio.create_task(self._serve(ready), name=f"moorline {self.service.name}")
         try:
             either: list[asyncio.Future[Any]] = [ready, self._task]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
@@ -124,18 +134,17 @@ class Worker:
         assert self._task is not None
         self._task.add_done_callback(lambda _: callback())
 
-    async def _live(self, ready: asyncio.Future[None]) -> BaseException | None:
+    async def _serve(self, ready: asyncio.Future[None]) -> BaseException | None:
         """One task from start to end, as a lifespan's context variables and task groups need."""
         checks, failed = self._session.checks, _LifespanFailed(self.service.name)
         try:
             async with AsyncExitStack() as stack:
                 if self.service.lifespan is not None:
-                    await stack.enter_async_context(self.service.lifespan(self._bus))
+                    await stack.enter_async_context(self.service.lifespan(self._host.bus))
                 worker = await self._assemble(stack)
                 stack.push_async_callback(self._drain)
                 await self._subscribe(worker, stack)
-                for consumer in self._consumers:
-                    await self._session.wait_started(consumer, self._session.start_timeout)
+                await self._consumers.wait_started(self._session.start_timeout)
                 log.info("serving %s", self.service.name)
                 checks[:] = [each for each in checks if each != failed]
                 self._serving = True
@@ -149,7 +158,7 @@ class Worker:
         return None
 
     async def _assemble(self, stack: AsyncExitStack) -> WorkerContext:
-        runner, inbox_processor = self._runner, None
+        runner, inbox = self._runner, None
         stack.callback(runner.close)
         handlers = self.service.signatures
         for handler in handlers:
@@ -161,102 +170,57 @@ class Worker:
         if self._inbox is not None:
             from moorline.inbox._processor import InboxProcessor  # it needs an extra
 
-            inbox_processor = InboxProcessor(self._inbox, self._session, runner, handlers)
-            await stack.enter_async_context(inbox_processor)
+            inbox = InboxProcessor(self._inbox, self._session, runner, handlers)
+            await stack.enter_async_context(inbox)
         presence = Presence(self._session, self.service.name)
         stack.push_async_callback(presence.leave)
+        isolation, make_context = self._host.isolation, partial(Context, bus=self._host.bus)
         return WorkerContext(
-            self._bus,
-            self._session,
-            runner,
-            self._acknowledger,
-            self._bus._isolation,
-            presence,
-            inbox_processor,
+            self._session, runner, self._acknowledger, isolation, presence, inbox, make_context
         )
 
     async def _subscribe(self, worker: WorkerContext, stack: AsyncExitStack) -> None:
-        service, acknowledger, rpc_format = self.service, self._acknowledger, self._bus._rpc_format
-        quarantines: dict[str | None, Quarantine] = {None: Quarantine(service.name, acknowledger)}
-        if self._server is not None:
-            name = routing_key(service.name, self._server)
-            quarantines[self._server] = Quarantine(name, acknowledger)
-
+        service, host, consumers = self.service, self._host, self._consumers
+        quarantines = {
+            server: Quarantine(routing_key(service.name, server), self._acknowledger)
+            for server in dict.fromkeys((None, self._server))
+        }
         # Building these checks the handlers, which must pass before anything is declared.
         processors = [
-            EventProcessor(
-                service.name, handler, worker, self._bus._event_format, quarantines[None]
-            )
+            EventProcessor(service.name, handler, worker, host.event_format, quarantines[None])
             for handler in service.handlers.values()
         ]
-        self._parts += processors
-        if rpc_server := RpcServer(service, worker, rpc_format) if service.methods else None:
-            self._parts.append(rpc_server)
+        self._pipelines += processors
+        if rpc_server := RpcServer(service, worker, host.rpc_format) if service.methods else None:
+            self._pipelines.append(rpc_server)
             stack.push_async_callback(rpc_server.stop)
         await worker.presence.join()
         if rpc_server:
-            reruns = any(each.idempotent for group in service.methods.values() for each in group)
-            request_queues = [
-                rpc_server.add_queue(
-                    rpc_server.guarded(rpc_format.requests(service.name, server)),
-                    q if reruns else None,
-                )
-                for server, q in quarantines.items()
-            ]
-            for request_queue in (
-                *request_queues,
-                rpc_server.add_queue(rpc_format.broadcasts(service.name), None),
-            ):
-                deliver = partial(rpc_server.deliver, request_queue)
-                # Among stock servers a request is acknowledged as it starts, so some always wait.
-                reads_ahead = rpc_format.stock_peers or request_queue.source.private
-                limits = service.limits if reads_ahead else service.limits.without_waiting()
-                self._feed(rpc_server, request_queue.source, deliver, limits)
-        for each in processors:
-            self._feed(each, each.source, each.deliver, each.limits)
-        worker.isolation.schedulers.update(part.scheduler for part in self._parts)
-        timeouts = [
-            service.limits.consumer_timeout,
-            *(c.limits.consumer_timeout for c in processors),
-        ]
-        one_at_a_time = ConsumerLimits(1, 1, max(filter(None, timeouts), default=None))
+            rpc_server.consume(consumers, quarantines)
+        for processor in processors:
+            processor.consume(consumers)
+        limits = service.limits, *(each.limits for each in service.handlers.values())
+        timeout = max(each.consumer_timeout or 0 for each in limits) or None
         for quarantine in quarantines.values():
             if quarantine.takers:
-                self._consume(quarantine.source, quarantine.deliver, one_at_a_time)
-
-    def _feed(
-        self,
-        part: RpcServer | EventProcessor,
-        source: QueueSpec,
-        deliver: Callable[[Delivery], None],
-        limits: ConsumerLimits,
-    ) -> None:
-        consumer = self._consume(source, deliver, limits)
-        consumer.quiesce = partial(part.quiesce, consumer)
-
-    def _consume(
-        self, source: QueueSpec, deliver: Callable[[Delivery], None], limits: ConsumerLimits
-    ) -> Consumer:
-        consumer = self._session.consume(source, deliver, limits.prefetch, limits.consumer_timeout)
-        consumer.on_lost = self._drop_lost
-        self._consumers.append(consumer)
-        return consumer
+                consumers.add(quarantine.source, quarantine.deliver, 1, timeout)
 
     def _drop_lost(self) -> None:
-        for part in self._parts:
-            part.drop_lost()
+        for pipeline in self._pipelines:
+            pipeline.drop_lost()
 
     async def _drain(self) -> None:
         deadline = self._session.loop.time() + self._grace
         try:
-            for part in self._parts:
-                part.scheduler.pause()
-            with self._acknowledger.withholding():
-                await asyncio.gather(*(each.cancel() for each in self._consumers))
-            for part in self._parts:
-                part.hand_back_all()
+            for pipeline in self._pipelines:
+                pipeline.scheduler.pause()
+            await self._consumers.cancel()
+            for pipeline in self._pipelines:
+                pipeline.hand_back_all()
             await self._wait_handlers(deadline - self._session.loop.time())
-            await self._wait_settled(max(deadline, self._session.loop.time() + CLOSE_TIMEOUT))
+            await self._acknowledger.wait_idle(
+                max(deadline, self._session.loop.time() + CLOSE_TIMEOUT)
+            )
         finally:
             if unfinished := self._handlers():
                 log.warning(
@@ -267,16 +231,13 @@ class Worker:
                 for task in unfinished:
                     task.cancel()
                 await self._wait_handlers(CLOSE_TIMEOUT)
-            await asyncio.gather(*(each.close() for each in self._consumers))
+            await self._consumers.close()
 
     def _handlers(self) -> list[asyncio.Task[Any]]:
-        return [task for part in self._parts for task in part.scheduler.running.values()]
+        return [
+            task for pipeline in self._pipelines for task in pipeline.scheduler.running.values()
+        ]
 
     async def _wait_handlers(self, timeout: float) -> None:
         if running := self._handlers():
             await asyncio.wait(running, timeout=max(0, timeout))
-
-    async def _wait_settled(self, deadline: float) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout_at(deadline):
-                await self._acknowledger.wait_idle()

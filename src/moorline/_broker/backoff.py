@@ -10,9 +10,9 @@ LONGEST = 3.0
 _PROVEN = 1.0
 
 
-def delay(failures: int, chance: float) -> float:
+def delay(failures: int, chance: float, longest: float = LONGEST) -> float:
     """Doubles up to a cap. ``chance``, from 0 to 1, spreads clients over the upper half."""
-    return min(LONGEST, FIRST * 2.0 ** min(failures, 16)) * (1 + chance) / 2
+    return min(longest, FIRST * 2.0 ** min(failures, 32)) * (1 + chance) / 2
 
 
 class Backoff:

@@ -3,16 +3,23 @@
 import asyncio
 import random
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import Callable
 from typing import Generic
 
 from moorline._broker import hooks
-from moorline._broker.outgoing import Destination, Outgoing
+from moorline._broker.backoff import delay
+from moorline._broker.outgoing import Destination, Outgoing, cause_of
 from moorline._broker.send_window import Row, SendWindow
 from moorline._broker.session import Session
-from moorline._errors import MoorlineError
-
-_FIRST_PAUSE = 0.1
+from moorline._errors import (
+    InvalidMessage,
+    MoorlineError,
+    OutcomeUnknown,
+    Rejected,
+    TooLarge,
+    Undeliverable,
+)
 
 
 class OrderedPublisher(ABC, Generic[Row]):
@@ -27,7 +34,7 @@ class OrderedPublisher(ABC, Generic[Row]):
         self._outgoing: dict[Row, Outgoing] = {}
         self._sending = False
         self._pumping = False
-        self._pauses: dict[str, float] = {}
+        self._failures: Counter[str] = Counter()  # in a row, for each thing that is put off
         self._timers: dict[str, asyncio.TimerHandle] = {}
         if destination.held:
             session.hold.start()  # by its first row, the broker may have come back empty
@@ -37,8 +44,15 @@ class OrderedPublisher(ABC, Generic[Row]):
         """Call ``_submit``, or tell the window what became of the row."""
 
     @abstractmethod
-    def _conclude(self, row: Row, error: MoorlineError | None) -> None:
-        """Tell the window what became of a row that was sent."""
+    def _confirmed(self, row: Row) -> None: ...
+
+    @abstractmethod
+    def _refused(self, row: Row, cause: Undeliverable | InvalidMessage | TooLarge) -> None:
+        """Sending it again now would not help. Tell the window what becomes of it."""
+
+    @abstractmethod
+    def _delayed(self, cause: MoorlineError) -> None:
+        """A row is to be sent again."""
 
     @property
     def in_flight(self) -> int:
@@ -86,8 +100,17 @@ class OrderedPublisher(ABC, Generic[Row]):
         if self.stopped and not self._window.recovering:
             self.stopped = False
             if error is None:
-                self._pauses.pop("window", None)
-        self._conclude(row, error)
+                del self._failures["window"]
+        if error is None:
+            self._confirmed(row)
+        elif isinstance(cause := cause_of(error), Undeliverable | InvalidMessage | TooLarge):
+            self._refused(row, cause)
+        else:
+            row.tried = row.tried or isinstance(error, Rejected | OutcomeUnknown)
+            self._try_again(row)
+            self._delayed(cause)
+            if not isinstance(cause, OutcomeUnknown | TimeoutError):  # which were pause enough
+                self._later("window", self._pump)
         self._pump()
 
     def _try_again(self, row: Row) -> None:
@@ -111,8 +134,6 @@ class OrderedPublisher(ABC, Generic[Row]):
             action()
 
         if self._sending and what not in self._timers:
-            longest = min(self._max_pause, 2 * self._pauses.get(what, _FIRST_PAUSE / 2))
-            self._pauses[what] = longest
-            self._timers[what] = self._session.loop.call_later(
-                longest * random.uniform(0.75, 1), fire
-            )
+            self._failures[what] += 1
+            pause = delay(self._failures[what], random.uniform(0.5, 1), self._max_pause)
+            self._timers[what] = self._session.loop.call_later(pause, fire)

@@ -9,9 +9,10 @@ narrows the window to a single event, and only confirms widen it.
 """
 
 import heapq
-from collections import deque
 from collections.abc import Callable
 from typing import Generic, Protocol, TypeVar
+
+from moorline._core.keyed import KeyQueues
 
 MAX_WINDOW = 1024
 
@@ -19,6 +20,7 @@ MAX_WINDOW = 1024
 class Numbered(Protocol):
     id: int
     event_key: str | None
+    tried: bool  # an earlier send may have reached a queue
 
 
 Row = TypeVar("Row", bound=Numbered)
@@ -30,15 +32,11 @@ class SendWindow(Generic[Row]):
         self._size = 1
         self._recovering = False
         self._ready: list[tuple[int, Row]] = []  # a heap
-        self._followers: dict[str, deque[Row]] = {}  # for each key that is ready or in flight
+        self._followers: KeyQueues[Row] = KeyQueues()
 
     def add(self, row: Row) -> None:
-        if row.event_key is not None:
-            if row.event_key in self._followers:
-                self._followers[row.event_key].append(row)
-                return
-            self._followers[row.event_key] = deque()
-        heapq.heappush(self._ready, (row.id, row))
+        if row.event_key is None or self._followers.enter(row.event_key, row):
+            heapq.heappush(self._ready, (row.id, row))
 
     def take(self) -> Row | None:
         if not self._ready or self.in_flight >= self._size:
@@ -54,11 +52,8 @@ class SendWindow(Generic[Row]):
     def parked(self, row: Row) -> None:
         """The rest of its key go on without it."""
         self._concluded()
-        if row.event_key is not None:
-            if followers := self._followers[row.event_key]:
-                heapq.heappush(self._ready, (followers[0].id, followers.popleft()))
-            else:
-                del self._followers[row.event_key]
+        if row.event_key is not None and (following := self._followers.leave(row.event_key)):
+            heapq.heappush(self._ready, (following.id, following))
 
     def failed(self, row: Row) -> None:
         """It will be taken again, alone."""

@@ -3,10 +3,10 @@
 import asyncio
 import logging
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Hashable
-from contextlib import asynccontextmanager, suppress
+from collections.abc import Callable, Hashable
+from contextlib import suppress
 from functools import lru_cache, partial
-from typing import Any, Literal
+from typing import Any
 
 from moorline import _json
 from moorline._broker.consumer import Consumer
@@ -18,20 +18,21 @@ from moorline._events import topology
 from moorline._events.format import Contents, EventFormat
 from moorline._handling import failures
 from moorline._handling.acknowledger import OF_ONE_ATTEMPT, queue_destination
+from moorline._handling.consumer_group import ConsumerGroup
 from moorline._handling.context import Context
 from moorline._handling.dedup import DedupCache
 from moorline._handling.handoff import Handoff
 from moorline._handling.isolation import REFUSAL
-from moorline._handling.once import InboxProtocol, NotRun, Work
+from moorline._handling.once import NotRun, Terms
+from moorline._handling.pipeline import Invocation, Outcome, Pipeline, WorkerContext
 from moorline._handling.quarantine import (
     SUSPECT,
     SUSPECT_IN_ORDER,
     Quarantine,
     returns_in_quarantine,
 )
-from moorline._handling.scheduler import Job, Scheduler
+from moorline._handling.scheduler import Job
 from moorline._handling.service import EventHandler
-from moorline._handling.worker_context import WorkerContext
 from moorline._transport.interface import Delivery, Message, Receiver
 
 log = logging.getLogger("moorline")
@@ -42,17 +43,17 @@ _SLOW = 1.0
 _IN_TRANSIT, _POLL = 0.5, 0.005
 
 
-class EventJob(Job):
-    __slots__ = ("arguments", "event")
-
-    arguments: dict[str, Any]
+class EventJob(Invocation):
+    __slots__ = ("copy_key", "error", "event")
 
     def __init__(self, delivery: Delivery, event: Contents) -> None:
         super().__init__(delivery)
         self.event = event
+        self.copy_key: str | None = None  # if its publisher has sent it more than once
+        self.error: BaseException | None = None
 
 
-class EventProcessor:
+class EventProcessor(Pipeline[EventJob]):
     def __init__(
         self,
         service: str,
@@ -70,23 +71,23 @@ class EventProcessor:
             )
         self._convert = next(iter(takes.values()), _json.unchecked)
         self.source = topology.subscription(service, handler, event_format.bind)
-        self.scheduler = Scheduler(
-            self.source.queue, handler.limits.concurrency, self._start, lambda _: handler.name
+        super().__init__(
+            worker, self.source.queue, handler.limits.concurrency, {handler.signature: handler.name}
         )
         self._service = service
         self._handler = handler
         self._wants = lru_cache(1024)(lambda name: any(matches(p, name) for p in handler.patterns))
         self._in_order = bool(handler.ordered) or handler.limits.concurrency == 1
         # Other keys need room to pass a busy one, and no idle worker could take what waits here.
-        reads_ahead = self._in_order or handler.single_active
-        self.limits = handler.limits if reads_ahead else handler.limits.without_waiting()
+        self._prefetch = handler.limits.prefetch_for(
+            reads_ahead=self._in_order or handler.single_active
+        )
         self._suspect = SUSPECT_IN_ORDER if self._in_order else SUSPECT
-        self._worker = worker
         self._event_format = event_format
         self._session = worker.session
         self._acknowledger = worker.acknowledger
         self._copies_handled = DedupCache(_COPIES_REMEMBERED)
-        self._finished_late: deque[tuple[Receiver, object]] = deque(maxlen=2 * self.limits.prefetch)
+        self._finished_late: deque[tuple[Receiver, object]] = deque(maxlen=2 * self._prefetch)
         self._quarantine = quarantine
         self._handoff = Handoff(
             worker.session, worker.acknowledger, worker.presence, self.source.queue
@@ -94,6 +95,13 @@ class EventProcessor:
         self._retry_destinations: dict[int, Destination] = {}
         worker.acknowledger.backstopped.add(self.source.queue)
         quarantine.takers[self.source.queue] = lambda each: self.deliver(each, quarantined=True)
+
+    def consume(self, group: ConsumerGroup) -> None:
+        timeout, fill = (
+            self._handler.limits.consumer_timeout,
+            _wait_full if self._in_order else None,
+        )
+        group.add(self.source, self.deliver, self._prefetch, timeout, fill)
 
     def deliver(self, delivery: Delivery, quarantined: bool = False) -> None:
         if delivery.redeliveries and (self._adopt(delivery) or self._was_finished(delivery)):
@@ -113,25 +121,11 @@ class EventProcessor:
             self._pass_over(Job(delivery), event.name)
             return
         job = EventJob(delivery, event)
-        job.suspect = bool(returns)
-        if job.suspect or self._bind(job):
-            self.scheduler.submit(job)
+        job.handler, job.suspect = self._handler.signature, bool(returns)
+        self._submit(job)
 
     def drop_lost(self) -> None:
-        """Forget waiting events that the broker has taken back."""
         self.scheduler.take_waiting(lambda job: not job.delivery.live)
-
-    @asynccontextmanager
-    async def quiesce(self, consumer: Consumer) -> AsyncIterator[None]:
-        """An event that crosses a cancel would go back to the queue ahead of those in hand."""
-        receiver = consumer.receiver
-        with self._acknowledger.withholding():
-            if self._in_order and receiver is not None:
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(_IN_TRANSIT):
-                        while receiver.unsettled and receiver.room:
-                            await asyncio.sleep(_POLL)
-            yield
 
     def hand_back_all(self) -> None:
         for job in sorted(self.scheduler.take_waiting(), key=lambda job: job.delivery.tag):
@@ -189,14 +183,6 @@ class EventProcessor:
                 return True
         return False
 
-    def _finish(self, job: EventJob) -> None:
-        delivery = job.delivery
-        # Without an id, an event that was acknowledged could be taken for another like it.
-        slow = self._session.loop.time() > job.arrived + _SLOW and job.event.id is not None
-        if slow or not delivery.live:
-            self._finished_late.append((delivery.receiver, _identity(delivery.message)))
-        self._acknowledger.ack(delivery)
-
     def _key(self, delivery: Delivery, payload: Any) -> Hashable:
         ordered = self._handler.ordered
         if isinstance(ordered, bool):
@@ -207,81 +193,61 @@ class EventProcessor:
             raise _json.Malformed(f"it has no usable key: {failures.summary_of(error)}") from None
         return key
 
-    def _start(self, job: EventJob) -> Awaitable[None]:
-        if job.suspect or self._worker.isolation.suspects:
-            return self._run_around_suspects(job)
-        return self._run(job)
-
-    async def _run_around_suspects(self, job: EventJob) -> None:
-        isolation = self._worker.isolation
-        if not job.suspect:
-            await isolation.wait()
-            await self._run(job)
-        elif not await isolation.run(self._session, job.delivery, partial(self._run_suspect, job)):
-            self._acknowledger.dead_letter(job, self.source.queue, REFUSAL)
-
-    async def _run_suspect(self, job: EventJob) -> None:
-        if self._bind(job):  # only now, since a type's validator can kill a worker too
-            await self._run(job)
-
-    async def _run(self, job: EventJob) -> None:
+    def _begin(self, job: EventJob) -> bool:
+        message, event = job.delivery.message, job.event
         if not job.delivery.live:
-            return
-        signature, message = self._handler.signature, job.delivery.message
-        name, id = job.event.name, job.event.id
+            return False
         # An outbox sends one event over and over for as long as another subscriber's queue is full.
-        resent = message.headers and id is not None and header.may_be_copy(message.headers)
-        copy = f"{name} {id} {hash(message.body)}" if resent else None
-        if copy is not None and self._copies_handled.get(copy) is not None:
-            self._session.counters.duplicates += 1
-            self._acknowledger.ack(job.delivery)
-            return
-        arguments = job.arguments
-        if signature.context_parameter is not None:
-            arguments[signature.context_parameter] = Context(
-                id=id,
-                name=name,
-                bus=self._worker.bus,
-                headers=job.event.headers(message),
-                request_context=job.event.request_context,
-                key=header.text(message.headers, header.KEY),
-                attempt=_attempt(job),
-                redelivered=bool(job.delivery.redeliveries or header.may_be_copy(message.headers)),
-            )
-        if self._worker.inbox is None:
-            call = partial(signature.function, **arguments)
-            _, error = await self._worker.runner.run(signature, call)
-        elif (outcome := await self._run_once(job, self._worker.inbox)) is NotRun.UNWANTED:
-            return
-        else:
-            error = outcome
-        if error is None:
-            if copy is not None:
-                self._copies_handled.record(copy, b"")
-            self._finish(job)
-        else:
-            log.warning(
-                "%s failed on event %r, id %r, in attempt %d of %d",
-                *(signature.name, name, id, _attempt(job), self._handler.retry.attempts),
-                exc_info=error,
-            )
-            self._failed(job, failures.summary_of(error), failures.traceback_of(error))
+        if message.headers and event.id is not None and header.may_be_copy(message.headers):
+            job.copy_key = f"{event.name} {event.id} {hash(message.body)}"
+            if self._copies_handled.get(job.copy_key) is not None:
+                self._acknowledger.drop_duplicate(job.delivery)
+                return False
+        return True
 
-    async def _run_once(
-        self, job: EventJob, inbox: InboxProtocol
-    ) -> BaseException | Literal[NotRun.UNWANTED] | None:
-        signature, name, id = self._handler.signature, job.event.name, job.event.id
-        errors: list[BaseException] = []
+    def _context(self, job: EventJob) -> Context:
+        message = job.delivery.message
+        return self._worker.make_context(
+            id=job.event.id,
+            name=job.event.name,
+            headers=job.event.headers(message),
+            request_context=job.event.request_context,
+            key=header.text(message.headers, header.KEY),
+            attempt=_attempt(job),
+            redelivered=bool(job.delivery.redeliveries or header.may_be_copy(message.headers)),
+        )
 
-        def conclude(_: object, error: BaseException | None) -> bytes | None:
-            errors.extend([error] if error is not None else [])
-            return b"" if error is None else None
-
+    def _inbox_terms(self, job: EventJob) -> Terms:
+        name, id = job.event.name, job.event.id
         identity = None if id is None else repr((self.source.queue, name, id))
-        work = Work(identity, signature, job.arguments, True, conclude, lambda: job.delivery.live)
-        if await inbox.once(work) is NotRun.UNWANTED:
-            return NotRun.UNWANTED
-        return errors[0] if errors else None
+        return Terms(identity, True, lambda: job.delivery.live)
+
+    def _conclude(self, job: EventJob, result: object, error: BaseException | None) -> bytes | None:
+        if error is None:
+            return b""
+        job.error, event = error, job.event
+        log.warning(
+            "%s failed on event %r, id %r, in attempt %d of %d",
+            *(job.handler.name, event.name, event.id, _attempt(job), self._handler.retry.attempts),
+            exc_info=error,
+        )
+        return None
+
+    def _settle(self, job: EventJob, outcome: Outcome) -> None:
+        delivery = job.delivery
+        if job.error is not None:
+            self._failed(job, failures.summary_of(job.error), failures.traceback_of(job.error))
+        elif outcome is not NotRun.UNWANTED:
+            if job.copy_key is not None:
+                self._copies_handled.record(job.copy_key, b"")
+            # Without an id, an event that was acknowledged could be taken for another like it.
+            slow = self._session.loop.time() > job.arrived + _SLOW and job.event.id is not None
+            if slow or not delivery.live:
+                self._finished_late.append((delivery.receiver, _identity(delivery.message)))
+            self._acknowledger.ack(delivery)
+
+    def _refuse_poison(self, job: EventJob) -> None:
+        self._acknowledger.dead_letter(job, self.source.queue, REFUSAL)
 
     def _failed(self, job: Job, reason: str, traceback: str = "") -> None:
         if not job.delivery.live:
@@ -302,6 +268,14 @@ class EventProcessor:
         self._acknowledger.set_aside(
             job, self.source.queue, destination, headers, expiration=milliseconds
         )
+
+
+async def _wait_full(consumer: Consumer) -> None:
+    """An event that crosses a cancel would go back to the queue ahead of those in hand."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_IN_TRANSIT):
+            while consumer.receiver and consumer.receiver.unsettled and consumer.receiver.room:
+                await asyncio.sleep(_POLL)
 
 
 def _identity(message: Message) -> object:

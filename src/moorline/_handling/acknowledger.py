@@ -11,7 +11,7 @@ import os
 import socket
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from msgspec.structs import replace
@@ -104,10 +104,20 @@ class Acknowledger:
         if not self._owed:
             self._idle.set()
 
-    async def wait_idle(self) -> None:
-        while self._owed:
-            self._idle.clear()
-            await self._idle.wait()
+    async def wait_idle(self, deadline: float | None = None) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout_at(deadline):
+                while self._owed:
+                    self._idle.clear()
+                    await self._idle.wait()
+
+    @property
+    def is_withholding(self) -> bool:
+        return self._withholders > 0
+
+    def drop_duplicate(self, delivery: Delivery) -> None:
+        self._session.counters.duplicates += 1
+        self.ack(delivery)
 
     def ack(self, delivery: Delivery) -> None:
         if not self._withholders:

@@ -1,6 +1,6 @@
 """What a worker asks of an inbox, in terms that need no database library."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, Protocol
@@ -16,18 +16,26 @@ class NotRun(Enum):
 
 
 @dataclass(frozen=True, slots=True)
-class Work:
+class Terms:
     id: str | None  # without one, it has no copies that could be recognised
-    handler: Signature
-    arguments: dict[str, Any]
     rerunnable: bool
-    #: From the handler's result or error to what its copies are given. None lets a copy run.
-    conclude: Callable[[Any, BaseException | None], bytes | None]
     wanted: Callable[[], bool]
     time_left: float | None = None
     #: For work without a deadline: when it was sent, in seconds since 1970 by its sender's clock.
     sent_at: int | None = None
     repeated: bool = False  # another copy of it may have run
+
+
+@dataclass(frozen=True, slots=True)
+class Work:
+    """A handler that takes the inbox's transaction is called by the inbox. Others are ``run``."""
+
+    terms: Terms
+    handler: Signature
+    arguments: dict[str, Any]
+    run: Callable[[], Awaitable[Any]]
+    #: From the handler's result or error to what its copies are given. None lets a copy run.
+    conclude: Callable[[Any, BaseException | None], bytes | None]
 
 
 class InboxProtocol(Protocol):

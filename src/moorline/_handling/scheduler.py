@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Hashable
 from typing import Generic, TypeVar
 
-from moorline._broker import hooks
+from moorline._core.keyed import KeyQueues
 from moorline._transport.interface import Delivery
 
 log = logging.getLogger("moorline")
@@ -29,30 +29,20 @@ J = TypeVar("J", bound=Job)
 
 
 class Scheduler(Generic[J]):
-    def __init__(
-        self,
-        name: str,
-        concurrency: int,
-        run: Callable[[J], Awaitable[None]],
-        handler_of: Callable[[J], str],
-    ) -> None:
+    def __init__(self, name: str, concurrency: int, run: Callable[[J], Awaitable[None]]) -> None:
         self.running: dict[J, asyncio.Task[None]] = {}
-        self._queue, self._name = name, f"moorline job of {name}"
-        self._handler_of = handler_of
+        self._name = f"moorline job of {name}"
         self._concurrency = concurrency
         self._work = run
         self._loop = asyncio.get_running_loop()
         self._context = contextvars.copy_context()
         self._ready: deque[J] = deque()
-        self._behind: dict[Hashable, deque[J]] = {}  # for each key that is ready or running
+        self._behind: KeyQueues[J] = KeyQueues()
 
     def submit(self, job: J) -> None:
         job.arrived = self._loop.time()
-        if job.key is not None:
-            if job.key in self._behind:
-                self._behind[job.key].append(job)
-                return
-            self._behind[job.key] = deque()
+        if job.key is not None and not self._behind.enter(job.key, job):
+            return
         self._ready.append(job)
         if len(self.running) < self._concurrency:
             self._start()
@@ -63,9 +53,9 @@ class Scheduler(Generic[J]):
 
     def take_waiting(self, chosen: Callable[[J], bool] = lambda _: True) -> list[J]:
         """Remove the chosen jobs that have not started. Those of one key stay in order."""
-        waiting = [*self._ready, *(job for line in self._behind.values() for job in line)]
+        waiting = [*self._ready, *(job for jobs in self._behind.values() for job in jobs)]
         self._ready.clear()
-        self._behind = {job.key: deque() for job in self.running if job.key is not None}
+        self._behind = KeyQueues({j.key: deque() for j in self.running if j.key is not None})
         taken = []
         for job in waiting:
             if chosen(job):
@@ -83,12 +73,7 @@ class Scheduler(Generic[J]):
 
     async def _run(self, job: J) -> None:
         try:
-            if hooks.tracer is None:
-                await self._work(job)
-            else:
-                message, handler = job.delivery.message, self._handler_of(job)
-                with hooks.tracer.processing(message, self._queue, handler):
-                    await self._work(job)
+            await self._work(job)
         except asyncio.CancelledError:
             job.delivery.receiver.requeue(job.delivery.tag)
             raise
@@ -97,10 +82,7 @@ class Scheduler(Generic[J]):
             job.delivery.receiver.requeue(job.delivery.tag)
         finally:
             del self.running[job]
-            if job.key is not None:
-                if line := self._behind[job.key]:
-                    self._ready.append(line.popleft())
-                else:
-                    del self._behind[job.key]
+            if job.key is not None and (following := self._behind.leave(job.key)):
+                self._ready.append(following)
             if self._ready:
                 self._start()

@@ -25,32 +25,23 @@ class ConsumerLimits:
     """How much work is taken from a queue at once."""
 
     concurrency: int
-    prefetch: int
+    prefetch: int | None  # if the user gave one
     consumer_timeout: float | None
-    prefetch_given: bool = True  # by the user
 
-    @classmethod
-    def of(
-        cls, concurrency: int, prefetch: int | None, consumer_timeout: float | None
-    ) -> "ConsumerLimits":
-        whole_number("concurrency", concurrency, MAX_CONCURRENCY)
-        return cls(
-            concurrency,
-            2 * concurrency
-            if prefetch is None
-            else whole_number("prefetch", prefetch, _MAX_PREFETCH),
-            None if consumer_timeout is None else seconds("consumer_timeout", consumer_timeout),
-            prefetch_given=prefetch is not None,
-        )
+    def __post_init__(self) -> None:
+        whole_number("concurrency", self.concurrency, MAX_CONCURRENCY)
+        if self.prefetch is not None:
+            whole_number("prefetch", self.prefetch, _MAX_PREFETCH)
+        if self.consumer_timeout is not None:
+            seconds("consumer_timeout", self.consumer_timeout)
 
-    def without_waiting(self) -> "ConsumerLimits":
-        """One message for each slot, unless the user chose otherwise. One that waits in a worker
-        is kept from idle workers, and a crash marks it as if it had run.
+    def prefetch_for(self, *, reads_ahead: bool) -> int:
+        """A message that waits in a worker is kept from idle ones, and a crash marks it as run.
 
-        It cannot follow the load: a quorum queue replaces each message that is acknowledged, even
+        This cannot follow the load: a quorum queue replaces each message that is acknowledged, even
         past a smaller prefetch, unless the consumer is cancelled, which is unsafe while it works.
         """
-        return self if self.prefetch_given else replace(self, prefetch=self.concurrency)
+        return self.prefetch or self.concurrency * (2 if reads_ahead else 1)
 
 
 @dataclass(frozen=True, slots=True)
@@ -92,7 +83,7 @@ class Service:
         lifespan: Callable[[Any], AbstractAsyncContextManager[object]] | None = None,
     ) -> None:
         self.name = check_name("service", name)
-        self.limits = ConsumerLimits.of(concurrency, prefetch, consumer_timeout)
+        self.limits = ConsumerLimits(concurrency, prefetch, consumer_timeout)
         self.version = versions.check(version)
         self.namespace = namespace
         self.lifespan = lifespan
@@ -190,11 +181,11 @@ class Service:
             raise ConfigError("ordered takes True, or a function from the payload to its key")
         if concurrency is None:
             concurrency = self.limits.concurrency
-            if prefetch is None and self.limits.prefetch_given:
+            if prefetch is None:
                 prefetch = self.limits.prefetch
         if consumer_timeout is None:
             consumer_timeout = self.limits.consumer_timeout
-        limits = ConsumerLimits.of(concurrency, prefetch, consumer_timeout)
+        limits = ConsumerLimits(concurrency, prefetch, consumer_timeout)
         checked = tuple(map(check_pattern, patterns))
 
         def register(function: F) -> F:

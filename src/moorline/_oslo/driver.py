@@ -7,6 +7,7 @@ import os
 import sys
 import time
 from collections.abc import Awaitable, Callable, Iterable
+from contextlib import closing
 from functools import partial
 from typing import Any, TypeVar
 
@@ -16,7 +17,6 @@ from oslo_config import cfg
 from oslo_messaging._drivers import amqp, amqpdriver, base
 from oslo_serialization import jsonutils
 
-from moorline._app.bus import Bus
 from moorline._broker.connector import OPERATION_TIMEOUT
 from moorline._broker.outgoing import Destination
 from moorline._broker.session import Session
@@ -29,7 +29,6 @@ from moorline._errors import (
     RemoteError,
     Undeliverable,
 )
-from moorline._events.format import EventFormat
 from moorline._oslo import errors
 from moorline._oslo.format import FleetRpcFormat
 from moorline._oslo.listeners import Listener
@@ -74,7 +73,7 @@ class Driver(base.BaseDriver):
             )
         except ConfigError as error:
             raise RuntimeError(str(error)) from None  # which becomes DriverLoadFailure
-        self._buses: dict[int, Bus] = {}  # by process
+        self._opened: dict[int, tuple[Session, Caller]] = {}  # by process
         self._listeners: set[Listener] = set()
         self._unwanted = False
 
@@ -259,18 +258,19 @@ class Driver(base.BaseDriver):
             self._listeners = {e for e in self._listeners if e is not listener and e.is_ours}
             if self._unwanted and not self._listeners:
                 self._unwanted = False  # a transport can be used again
-                if bus := self._buses.pop(os.getpid(), None):
-                    await bus.close()
+                if opened := self._opened.pop(os.getpid(), None):
+                    session, caller = opened
+                    with closing(caller):
+                        await session.close()
 
         hub.loop_thread().run(release)
 
     def _run(self, work: Callable[[Session, Caller], Awaitable[T]], timeout: float = math.inf) -> T:
         def on_loop() -> Awaitable[T]:  # where all of the driver's state is changed
-            if (bus := self._buses.get(os.getpid())) is None:
-                bus = self._buses[os.getpid()] = Bus(
-                    self._settings, self._rpc_format, EventFormat()
-                )
-            return work(*bus._link())
+            if os.getpid() not in self._opened:
+                session = Session(self._settings)
+                self._opened[os.getpid()] = session, Caller(session, self._rpc_format)
+            return work(*self._opened[os.getpid()])
 
         return hub.loop_thread().run(on_loop, timeout)
 

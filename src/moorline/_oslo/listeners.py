@@ -1,23 +1,19 @@
 """What the driver's two listeners share. oslo.messaging calls them from its own threads."""
 
-import asyncio
 import math
 import os
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from oslo_messaging._drivers import base
 
 from moorline._broker.connector import OPERATION_TIMEOUT
-from moorline._broker.consumer import Consumer
-from moorline._broker.queue_spec import QueueSpec
 from moorline._broker.session import Session
 from moorline._handling.acknowledger import Acknowledger
+from moorline._handling.consumer_group import ConsumerGroup
 from moorline._rpc import wire
 from moorline._threads import hub
 from moorline._threads.mailbox import Mailbox
-from moorline._transport.interface import Delivery
 
 _DRIVER_KEYS = ("_context_", "_msg_id", "_reply_q", "_timeout", "_unique_id")
 
@@ -41,7 +37,7 @@ class Listener(base.Listener):
         self.acknowledger = Acknowledger(session, name)
         self._session = session
         self._pid = os.getpid()
-        self._consumers: list[Consumer] = []
+        self._consumers = ConsumerGroup(session, self.acknowledger)
         self._early: list[list[Any]] = []  # batches that came before start()
 
     @property
@@ -52,8 +48,7 @@ class Listener(base.Listener):
         """Like the stock driver, it waits for as long as the broker is down."""
         self._on_cleanup = on_cleanup
         try:
-            for consumer in self._consumers:
-                await self._session.wait_started(consumer, math.inf)
+            await self._consumers.wait_started(math.inf)
         except BaseException:
             await self._close()
             raise
@@ -88,16 +83,9 @@ class Listener(base.Listener):
         else:
             self.on_incoming_callback(batch)
 
-    def _consume(self, source: QueueSpec, deliver: Callable[[Delivery], None]) -> Consumer:
-        self._consumers.append(self._session.consume(source, deliver, self.prefetch_size))
-        return self._consumers[-1]
-
     async def _leave(self) -> None:
-        with self.acknowledger.withholding():
-            await asyncio.gather(*(each.cancel() for each in self._consumers))
+        await self._consumers.cancel()
 
     async def _close(self) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(OPERATION_TIMEOUT):
-                await self.acknowledger.wait_idle()
-        await asyncio.gather(*(each.close() for each in self._consumers))
+        await self.acknowledger.wait_idle(self._session.loop.time() + OPERATION_TIMEOUT)
+        await self._consumers.close()

@@ -42,7 +42,8 @@ class NotificationListener(Listener):
         for exchange, key in wanted:
             parts[pool or key].append(rpc_format.fleet.control(exchange, pool or key, key))
         for queue, topologies in parts.items():
-            self._consume(QueueSpec(queue, _merge(topologies)), partial(self._deliver, queue))
+            source = QueueSpec(queue, _merge(topologies))
+            self._consumers.add(source, partial(self._deliver, queue), prefetch)
 
     def acknowledge(self, delivery: Delivery, id: object) -> None:
         if isinstance(id, str):
@@ -57,8 +58,7 @@ class NotificationListener(Listener):
             self.acknowledger.dead_letter(Job(delivery), queue, f"malformed: {error}")
             return
         if isinstance(id := fields.get("_unique_id"), str) and self._handled.get(id) is not None:
-            self._session.counters.duplicates += 1
-            self.acknowledger.ack(delivery)
+            self.acknowledger.drop_duplicate(delivery)
             return
         self._batch.append(_Notification(self, delivery, fields))
         if len(self._batch) >= self.batch_size:

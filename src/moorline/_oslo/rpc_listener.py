@@ -29,9 +29,8 @@ class RpcListener(Listener):
             rpc_format.requests(target.topic, target.server, target.exchange),
             rpc_format.broadcasts(target.topic),
         ):
-            request_queue = self.receiver.add_queue(source, None)
-            consumer = self._consume(source, partial(self.receiver.deliver, request_queue))
-            consumer.quiesce = partial(self.receiver.quiesce, consumer)
+            deliver = partial(self.receiver.deliver, self.receiver.add_queue(source, None))
+            self._consumers.add(source, deliver, prefetch, fill=self.receiver.fill)
 
     async def _close(self) -> None:
         await self.receiver.stop()

@@ -7,8 +7,6 @@ copy of either kind never runs: it waits on the open one, or is given the rememb
 import asyncio
 import math
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -25,6 +23,7 @@ from moorline._handling.compression import expanded
 from moorline._handling.dedup import DedupCache
 from moorline._handling.handoff import Handoff
 from moorline._handling.limits import check_readable
+from moorline._handling.pipeline import Invocation
 from moorline._handling.quarantine import SUSPECT, SUSPECT_CALL, Quarantine, returns_in_quarantine
 from moorline._handling.scheduler import Job
 from moorline._handling.service import Method
@@ -52,22 +51,12 @@ class RequestQueue:
     open: dict[str, "RequestJob"] = field(default_factory=dict)
 
 
-class RequestJob(Job):
+class RequestJob(Invocation):
     __slots__ = (
-        *(
-            "arguments",
-            "awaited_until",
-            "begun",
-            "deadline",
-            "id",
-            "request_queue",
-            "method",
-            "monitor",
-        ),
-        *("repeated", "request"),
+        *("awaited_until", "begun", "deadline", "id", "method", "monitor", "repeated", "request"),
+        "request_queue",
     )
 
-    arguments: dict[str, Any]
     method: Method
 
     def __init__(
@@ -178,18 +167,10 @@ class RequestReceiver(ABC):
         if job.id is not None and self._rpc_format.stock_peers:
             job.request_queue.unstarted.record(job.id, b"")
 
-    @asynccontextmanager
-    async def quiesce(self, consumer: Consumer) -> AsyncIterator[None]:
-        """Meanwhile no request is on its way, so the consumer can be cancelled without harm."""
-        source = consumer.source
-        with self._acknowledger.withholding():
-            if (
-                not source.private
-                and source.is_quorum
-                and (self._filler or not self._rpc_format.stock_peers)
-            ):
-                await filler.fill(self._session, consumer, self._filler)
-            yield
+    async def fill(self, consumer: Consumer) -> None:
+        source, stock_peers = consumer.source, self._rpc_format.stock_peers
+        if source.is_quorum and not source.private and (self._filler or not stock_peers):
+            await filler.fill(self._session, consumer, self._filler)
 
     def fail(self, job: RequestJob, error: RemoteError) -> None:
         self.finish(job, wire.failure_body(job.request.call_id or "", error))

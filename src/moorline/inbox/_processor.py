@@ -20,7 +20,7 @@ from moorline._broker.session import Session
 from moorline._core.ids import new_id
 from moorline._database.engines import Target
 from moorline._errors import DatabaseError, MoorlineError
-from moorline._handling.once import NotRun, Work
+from moorline._handling.once import NotRun, Terms, Work
 from moorline._handling.runner import NotStarted, Runner
 from moorline._handling.signature import Signature
 from moorline._threads.queries import Queries
@@ -87,34 +87,34 @@ class InboxProcessor:
 
     async def once(self, work: Work) -> bytes | NotRun | None:
         """The outcome of this run or an earlier one. It waits out a busy claim or an outage."""
-        claim = self._claim(work)
+        claim = self._claim(work.terms)
         try:
             return await self._persist(work, claim)
         finally:
             self._note(claim, None)
 
-    def _claim(self, work: Work) -> Claim:
-        identity = new_id() if work.id is None else work.id
+    def _claim(self, terms: Terms) -> Claim:
+        identity = new_id() if terms.id is None else terms.id
         retention = self._inbox.retention
-        keep = retention if work.time_left is None else work.time_left + _KEEP_PAST_DEADLINE
+        keep = retention if terms.time_left is None else terms.time_left + _KEEP_PAST_DEADLINE
         return Claim(
             hashlib.sha256(identity.encode(errors="backslashreplace")).hexdigest(),
             self._lease.worker,
             new_id(),
-            0 if work.id is None else keep,
+            0 if terms.id is None else keep,
             self._lease.is_steady,
             # All copies have one timestamp, so they agree on this however wrong its clock was.
-            kept_until=0 if work.sent_at is None else int((work.sent_at + retention) * 1000),
-            doubtful=work.repeated and not work.rerunnable and work.sent_at is not None,
+            kept_until=0 if terms.sent_at is None else int((terms.sent_at + retention) * 1000),
+            doubtful=terms.repeated and not terms.rerunnable and terms.sent_at is not None,
         )
 
     async def _persist(self, work: Work, claim: Claim) -> bytes | NotRun | None:
         backoff, in_doubt = Backoff(), False
         transactional = work.handler.transaction_parameter is not None
-        while work.wanted():
+        while work.terms.wanted():
             try:
                 async with self._transactions if transactional else nullcontext():
-                    if work.wanted():
+                    if work.terms.wanted():
                         return await self._attempt(work, claim, transactional)
                     break
             except NotStarted as not_started:
@@ -124,7 +124,9 @@ class InboxProcessor:
                 in_doubt = True  # the claim may have been committed all the same
             elif why is NotRun.BUSY:
                 self._note(claim, None)
-                in_doubt |= transactional and not work.rerunnable  # it is claimed in two steps
+                in_doubt |= (
+                    transactional and not work.terms.rerunnable
+                )  # it is claimed in two steps
             else:
                 self._session.counters.duplicates += isinstance(why, bytes)
                 found: bytes | NotRun = why
@@ -135,22 +137,20 @@ class InboxProcessor:
         return NotRun.UNWANTED
 
     async def _attempt(self, work: Work, claim: Claim, transactional: bool) -> bytes | None:
-        if not (transactional and work.rerunnable):
+        if not (transactional and work.terms.rerunnable):
             try:
-                found = await self._ask(_store.take, claim, work.rerunnable)
+                found = await self._ask(_store.take, claim, work.terms.rerunnable)
             except DatabaseError as error:
                 raise NotStarted(error) from None
             if found is not None:
                 raise NotStarted(found)
-            if not work.wanted():  # the claim took long, or this process was paused
+            if not work.terms.wanted():  # the claim took long, or this process was paused
                 await self._record(claim, None)
                 raise NotStarted(NotRun.BUSY)
         if transactional:
             return await self._in_transaction(work, claim)
         self._note(claim, None)
-        call = partial(work.handler.function, **work.arguments)
-        outcome = work.conclude(*await self._runner.run(work.handler, call))
-        return await self._record(claim, outcome)
+        return await self._record(claim, await work.run())
 
     async def _record(self, claim: Claim, outcome: bytes | None) -> bytes | None:
         try:
@@ -178,7 +178,7 @@ class InboxProcessor:
         if (failure := work.conclude(None, error)) is None:
             return await self._record(claim, None)  # the database may have committed the claim
         backoff = Backoff()
-        while work.wanted():  # only the database knows whether a failed commit went through
+        while work.terms.wanted():  # only the database knows whether a failed commit went through
             try:
                 return await self._ask(_store.finish_failed, claim, failure)
             except DatabaseError as trouble:

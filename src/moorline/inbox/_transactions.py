@@ -57,10 +57,12 @@ class Transaction:
         found: bytes | NotRun | None = NotRun.BUSY
         if _store.try_lock(db, self._claim):
             # A doubtful claim was committed, and so vouched for, before this transaction.
-            found = _store.take(db, replace(self._claim, doubtful=False), self._work.rerunnable)
+            found = _store.take(
+                db, replace(self._claim, doubtful=False), self._work.terms.rerunnable
+            )
         if isinstance(found, bytes | NotRun):
             raise NotStarted(found)
-        if not self._work.wanted():  # the claim took long, or this process was paused
+        if not self._work.terms.wanted():  # the claim took long, or this process was paused
             raise NotStarted(NotRun.BUSY)
         self._checkpoint(db, "SAVEPOINT")
         self._started = True

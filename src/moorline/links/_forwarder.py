@@ -9,13 +9,12 @@ from functools import partial
 
 from moorline._broker.backoff import LONGEST
 from moorline._broker.ordered_publisher import OrderedPublisher
-from moorline._broker.outgoing import Destination, Outgoing, cause_of
+from moorline._broker.outgoing import Destination, Outgoing
 from moorline._broker.session import Session
 from moorline._errors import (
     InvalidMessage,
     MoorlineError,
     OutcomeUnknown,
-    Rejected,
     TooLarge,
     Undeliverable,
 )
@@ -129,43 +128,34 @@ class Forwarder(OrderedPublisher[_Transfer]):
         link, message = self._link, transfer.delivery.message
         return self._rewrite(message, self._sites[0], link.source, link.target, transfer.tried)
 
-    def _conclude(self, transfer: _Transfer, error: MoorlineError | None) -> None:
-        if error is None:
-            self._record.forwarded += 1
-            self._record.last_transfer = time.time()
-            self._acknowledger.ack(transfer.delivery)
-            self._done(transfer)
-        else:
-            self._failed(transfer, error)
+    def _confirmed(self, transfer: _Transfer) -> None:
+        self._record.forwarded += 1
+        self._record.last_transfer = time.time()
+        self._acknowledger.ack(transfer.delivery)
+        self._done(transfer)
 
-    def _failed(self, transfer: _Transfer, error: MoorlineError) -> None:
-        cause = cause_of(error)
-        if isinstance(cause, Undeliverable) and self._link.unroutable == "drop":
-            self._skip(transfer)
-        elif isinstance(cause, Undeliverable | TooLarge | InvalidMessage):
-            key = transfer.delivery.message.routing_key
-            reason = (
-                f"no queue downstream takes {key!r}"
-                if isinstance(cause, Undeliverable)
-                else str(cause)
-            )
-            if reason != self._record.last_error:
-                log.warning("link %r is parking messages: %r", self._link.name, clip(reason))
-            complain(self._record, reason)
-            if self._destination.watched and isinstance(cause, Undeliverable):
+    def _refused(
+        self, transfer: _Transfer, cause: Undeliverable | InvalidMessage | TooLarge
+    ) -> None:
+        reason = str(cause)
+        if isinstance(cause, Undeliverable):
+            if self._link.unroutable == "drop":
+                self._skip(transfer)
+                return
+            reason = f"no queue downstream takes {transfer.delivery.message.routing_key!r}"
+            if self._destination.watched:
                 self._session.copies.add(self._onward(transfer))  # it did reach the exchange
-            self._acknowledger.dead_letter(
-                Job(transfer.delivery), self._source, reason, quietly=True
-            )
-            self._done(transfer)
-        else:
-            transfer.tried |= isinstance(error, Rejected | OutcomeUnknown)
-            self._try_again(transfer)
-            self._changed.set()
-            if not isinstance(cause, OutcomeUnknown | TimeoutError):  # the connection reports those
-                complain(self._record, cause)
-                self.stopped = True
-                self._later("window", self._pump)
+        if reason != self._record.last_error:
+            log.warning("link %r is parking messages: %r", self._link.name, clip(reason))
+        complain(self._record, reason)
+        self._acknowledger.dead_letter(Job(transfer.delivery), self._source, reason, quietly=True)
+        self._done(transfer)
+
+    def _delayed(self, cause: MoorlineError) -> None:
+        self._changed.set()
+        if not isinstance(cause, OutcomeUnknown | TimeoutError):  # the connection reports those
+            complain(self._record, cause)
+            self.stopped = True
 
     def _skip(self, transfer: _Transfer) -> None:
         self._record.skipped += 1

@@ -11,13 +11,12 @@ from functools import partial
 
 from moorline import _json
 from moorline._broker.ordered_publisher import OrderedPublisher
-from moorline._broker.outgoing import Outgoing, cause_of
+from moorline._broker.outgoing import Outgoing
 from moorline._broker.session import Session
 from moorline._core import header
 from moorline._errors import (
     InvalidMessage,
     MoorlineError,
-    OutcomeUnknown,
     Rejected,
     TooLarge,
     Undeliverable,
@@ -54,7 +53,7 @@ class OutboxSender(OrderedPublisher[Row]):
         self._complain = complain
         self._withheld_keys: set[str] = set()  # that the database may not know of yet
         self._sending = True
-        self._pauses["overflow"] = max_pause
+        self._failures["overflow"] = 32  # so that it takes the longest pause
 
     def receive(self, rows: list[Row]) -> None:
         """Take rows that were read after all earlier results had been written."""
@@ -83,22 +82,14 @@ class OutboxSender(OrderedPublisher[Row]):
         deadline = session.loop.time() + session.tuning.timeout
         self._submit(row, Outgoing(message, deadline, done, row.require_subscriber))
 
-    def _conclude(self, row: Row, error: MoorlineError | None) -> None:
-        if error is None:
-            self._window.confirmed(row)
-            self.confirmed.append(row.id)
-        else:
-            self._failed(row, error)
+    def _confirmed(self, row: Row) -> None:
+        self._window.confirmed(row)
+        self.confirmed.append(row.id)
         self._wake()
 
-    def _failed(self, row: Row, error: MoorlineError) -> None:
-        cause = cause_of(error)
+    def _refused(self, row: Row, cause: Undeliverable | InvalidMessage | TooLarge) -> None:
         self._complain(str(cause))
-        if isinstance(cause, InvalidMessage | TooLarge):
-            log.error("parking outbox row %d, event %r: %s", row.id, row.name, cause)
-            self._window.parked(row)
-            self.set_aside.append((row, True, str(cause)))
-        elif isinstance(cause, Undeliverable):
+        if isinstance(cause, Undeliverable):
             for each in (row, *self._window.withheld(row)):
                 self._withhold(each, str(cause))
             self.unroutable.setdefault(row.name, row)
@@ -107,11 +98,15 @@ class OutboxSender(OrderedPublisher[Row]):
                 self._later("overflow", self._start_over)
             self._later("probes", self._probe)
         else:
-            row.tried = row.tried or isinstance(error, Rejected | OutcomeUnknown)
-            self._try_again(row)
-            self.stopped = True
-            if not isinstance(cause, TimeoutError):  # which was pause enough
-                self._later("window", self._pump)
+            log.error("parking outbox row %d, event %r: %s", row.id, row.name, cause)
+            self._window.parked(row)
+            self.set_aside.append((row, True, str(cause)))
+        self._wake()
+
+    def _delayed(self, cause: MoorlineError) -> None:
+        self._complain(str(cause))
+        self.stopped = True
+        self._wake()
 
     def _in_window(self, row: Row) -> bool:
         return self.unroutable.get(row.name) is not row  # a probe is sent outside the window

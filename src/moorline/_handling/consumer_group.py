@@ -1,0 +1,54 @@
+"""The consumers of one worker or oslo.messaging listener, which start and stop together."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from functools import partial
+
+from moorline._broker.consumer import Consumer
+from moorline._broker.queue_spec import QueueSpec
+from moorline._broker.session import Session
+from moorline._handling.acknowledger import Acknowledger
+from moorline._transport.interface import Delivery
+
+#: Returns once no message is on its way to a consumer whose acknowledgements are withheld.
+Fill = Callable[[Consumer], Awaitable[None]]
+
+
+class ConsumerGroup:
+    def __init__(self, session: Session, acknowledger: Acknowledger) -> None:
+        self.on_lost: Callable[[], None] = lambda: None
+        self._session = session
+        self._acknowledger = acknowledger
+        self._consumers: list[Consumer] = []
+
+    def add(
+        self,
+        source: QueueSpec,
+        deliver: Callable[[Delivery], None],
+        prefetch: int,
+        consumer_timeout: float | None = None,
+        fill: Fill | None = None,
+    ) -> None:
+        consumer = self._session.consume(source, deliver, prefetch, consumer_timeout)
+        consumer.on_lost, consumer.quiesce = self.on_lost, partial(self._quiesce, consumer, fill)
+        self._consumers.append(consumer)
+
+    async def wait_started(self, timeout: float) -> None:
+        for consumer in self._consumers:
+            await self._session.wait_started(consumer, timeout)
+
+    async def cancel(self) -> None:
+        with self._acknowledger.withholding():
+            await asyncio.gather(*(each.cancel() for each in self._consumers))
+
+    async def close(self) -> None:
+        await asyncio.gather(*(each.close() for each in self._consumers))
+
+    @asynccontextmanager
+    async def _quiesce(self, consumer: Consumer, fill: Fill | None) -> AsyncIterator[None]:
+        """A quorum queue puts back, as redelivered, a message that crosses a cancel."""
+        with self._acknowledger.withholding():
+            if fill is not None:
+                await fill(consumer)
+            yield
