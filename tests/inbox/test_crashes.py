@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 import moorline
-from examples import dedup
+from examples import ledger
 from moorline.testing import eventually
 from tests.support.matrix import on_database, sized
 from tests.support.tools import waiting_dead
@@ -74,7 +74,7 @@ def test_the_ledger_example_ends_with_the_right_balances(
     cluster, url, database_servers, kind, transfers
 ):
     teller, books = (database_servers.new_database(kind) for _ in range(2))
-    expected, found, kills = dedup.run(cluster, url, teller, books, transfers)
+    expected, found, kills = ledger.run(cluster, url, teller, books, transfers)
     print(kind, dict(kills))
     assert found == expected
     assert kills.keys() == {"node", "relay", "worker"}

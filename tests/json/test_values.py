@@ -87,7 +87,7 @@ class Checked:
 
 
 @dataclass
-class ReceiverState:
+class Holder:
     read: dict[str, Read]
     checked: Checked | None
 
@@ -107,7 +107,7 @@ INTACT = {
     "generator": (Generated, Generated(nextOne=Generated(theInner=Inner(7)))),
     "one field's name is another's alias": (Chained, Chained(_id=1, id=2)),
     "pydantic dataclass": (Checked, CHECKED),
-    "within a dataclass": (ReceiverState, ReceiverState({"a": READ}, CHECKED)),
+    "within a dataclass": (Holder, Holder({"a": READ}, CHECKED)),
     "root model": (Reads, Reads([READ])),
     "union": (list[Paths | Read | None], [READ, None]),
     "bytes beside a model": (Read | bytes, b"abc"),
@@ -337,11 +337,11 @@ async def test_a_field_gives_a_parameter_its_default_and_constraints(moorline_bu
 
 async def test_pydantics_constraints_hold_within_other_records(moorline_bus, service):
     @dataclass
-    class SendWindow:
+    class Line:
         count: pydantic.PositiveInt
 
     @service.method
-    def take(line: SendWindow | None = None, checked: Checked | None = None): ...
+    def take(line: Line | None = None, checked: Checked | None = None): ...
 
     async with moorline_bus.serve(service):
         for arguments in ({"line": {"count": -1}}, {"checked": {"cents": -1}}):

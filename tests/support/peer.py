@@ -179,7 +179,7 @@ class Peer(Handler):
             if self.script:
                 self.script.popleft()(delivery)
             else:
-                self._destination(delivery, link.target.address.rpartition("::")[2], message)
+                self._route(delivery, link.target.address.rpartition("::")[2], message)
         self._dispatch()
 
     def on_link_remote_close(self, event):
@@ -198,7 +198,7 @@ class Peer(Handler):
         if event.connection is not None:
             self._drop(event.connection)
 
-    def _destination(self, delivery, name, message):
+    def _route(self, delivery, name, message):
         filters = [each for bound in self.exchanges.values() for each in bound if each[1] == name]
         bound = self.exchanges.get(name, filters or [("#", name)])
         queues = {

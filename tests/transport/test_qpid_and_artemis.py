@@ -150,7 +150,7 @@ async def test_forced_detaches_lose_nothing_and_cost_no_connection(peer, bus):
 async def test_a_retry_is_a_delivery_time_and_the_last_failure_a_dead_letter(peer, bus):
     peer.create("moorline.events.s.fail", exchange=EVENTS, pattern="order.*")
     service, attempts = moorline.Service("s"), []
-    peer._destination = routed = Mock(wraps=peer._destination)
+    peer._route = routed = Mock(wraps=peer._route)
 
     @service.on("order.*", retry=moorline.Retry(attempts=3, delay=0.1))
     def fail(context: moorline.Context):

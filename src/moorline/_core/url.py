@@ -67,10 +67,7 @@ def parse_url(text: str) -> Url:
     if not hosts and scheme.startswith("amqp"):
         raise ConfigError(f"the broker URL names no host, as in {scheme}://localhost/")
     return Url(
-        scheme,
-        tuple(hosts) or (Host("localhost"),),
-        _decode(path) or "/",
-        _parse_query(query),
+        scheme, tuple(hosts) or (Host("localhost"),), _decode(path) or "/", _parse_query(query)
     )
 
 

@@ -4,15 +4,7 @@ from moorline._json.convert import SCALARS, Converter, Reread, converter, unchec
 from moorline._json.errors import Malformed, clip, reason, without_inputs
 from moorline._json.fields import Declared, declared
 from moorline._json.project import Projector, check_text, projector
-from moorline._json.text import (
-    MAX_DEPTH,
-    Verbatim,
-    check_size,
-    decode,
-    dumps,
-    encode,
-    nests_deeper,
-)
+from moorline._json.text import MAX_DEPTH, Verbatim, check_size, decode, dumps, encode, nests_deeper
 
 __all__ = [
     "MAX_DEPTH",

@@ -35,16 +35,7 @@ _CLOCKS, _NOTICE_TIMEOUT = Destination("answers about the clock"), 3.0
 
 class _Call:
     __slots__ = (
-        *(
-            "accepted",
-            "answer",
-            "resending",
-            "label",
-            "publisher",
-            "monitor",
-            "note",
-            "outgoing",
-        ),
+        *("accepted", "answer", "resending", "label", "publisher", "monitor", "note", "outgoing"),
         *("reread", "result", "service", "write"),
     )
 

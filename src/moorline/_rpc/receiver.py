@@ -53,17 +53,15 @@ class RequestQueue:
 
 class RequestJob(Invocation):
     __slots__ = (
-        *("awaited_until", "begun", "deadline", "id", "method", "monitor", "repeated", "request"),
-        "request_queue",
+        *("awaited_until", "begun", "deadline", "id", "method", "monitor", "queue", "repeated"),
+        "request",
     )
 
     method: Method
 
-    def __init__(
-        self, delivery: Delivery, request_queue: RequestQueue, request: wire.Request
-    ) -> None:
+    def __init__(self, delivery: Delivery, queue: RequestQueue, request: wire.Request) -> None:
         super().__init__(delivery)
-        self.request_queue = request_queue
+        self.queue = queue
         self.request = request
         self.id = request.id
         # A replayed dead letter is meant to run, so it is not a copy of the request that failed.
@@ -85,7 +83,7 @@ class RequestReceiver(ABC):
         self._replier = Replier(session, acknowledger, rpc_format)
         self._filler = b""
         self._clocks = CallerClocks(session, rpc_format, self._replier)
-        self._request_queues: list[RequestQueue] = []
+        self._queues: list[RequestQueue] = []
         self._reporter: asyncio.TimerHandle | None = None
 
     @abstractmethod
@@ -97,23 +95,21 @@ class RequestReceiver(ABC):
         """Run it in due course, and then call ``finish``."""
 
     def add_queue(self, source: QueueSpec, quarantine: Quarantine | None) -> RequestQueue:
-        self._request_queues.append(request_queue := RequestQueue(source, quarantine))
+        self._queues.append(queue := RequestQueue(source, quarantine))
         if quarantine is not None:
-            quarantine.takers[source.queue] = partial(self.deliver, request_queue, quarantined=True)
-        return request_queue
+            quarantine.takers[source.queue] = partial(self.deliver, queue, quarantined=True)
+        return queue
 
-    def deliver(
-        self, request_queue: RequestQueue, delivery: Delivery, quarantined: bool = False
-    ) -> None:
+    def deliver(self, queue: RequestQueue, delivery: Delivery, quarantined: bool = False) -> None:
         if delivery.message.type == filler.FILLER:
             if priority := filler.priority_in(delivery.message):
                 self._session.consuming.liveness.alarm(priority)
             self._acknowledger.ack(delivery)
             return
         try:
-            job = RequestJob(delivery, request_queue, wire.parse_request(self._unwrap(delivery)))
+            job = RequestJob(delivery, queue, wire.parse_request(self._unwrap(delivery)))
         except _json.Malformed as error:
-            self._malformed(request_queue, delivery, error)
+            self._malformed(queue, delivery, error)
             return
         if self._is_copy(job) or self._is_late(job, quarantined):
             return
@@ -130,7 +126,7 @@ class RequestReceiver(ABC):
             self._admit(job)
 
     def _admit_repeated(self, job: RequestJob, idempotent: bool, quarantined: bool) -> None:
-        delivery, request_queue = job.delivery, job.request_queue
+        delivery, queue = job.delivery, job.queue
         returns = returns_in_quarantine(delivery, quarantined)
         suspect_after = SUSPECT_CALL if job.request.call_id else SUSPECT
         decision = verdict(
@@ -141,9 +137,9 @@ class RequestReceiver(ABC):
         )
         if decision is Verdict.REFUSE:
             self._refuse(job)
-        elif decision is Verdict.QUARANTINE and request_queue.quarantine is not None:
+        elif decision is Verdict.QUARANTINE and queue.quarantine is not None:
             self._note(job, quarantined=True)
-            request_queue.quarantine.admit(job, request_queue.source.queue)
+            queue.quarantine.admit(job, queue.source.queue)
         else:
             job.suspect = delivery.redeliveries > suspect_after if returns is None else returns > 0
             if job.suspect:
@@ -165,7 +161,7 @@ class RequestReceiver(ABC):
     def skip(self, job: RequestJob) -> None:
         self.close(job)
         if job.id is not None and self._rpc_format.stock_peers:
-            job.request_queue.unstarted.record(job.id, b"")
+            job.queue.unstarted.record(job.id, b"")
 
     async def fill(self, consumer: Consumer) -> None:
         source, stock_peers = consumer.source, self._rpc_format.stock_peers
@@ -176,14 +172,10 @@ class RequestReceiver(ABC):
         self.finish(job, wire.failure_body(job.request.call_id or "", error))
 
     def finish(self, job: RequestJob, reply: bytes) -> None:
-        if (
-            reply
-            and job.request.call_id is None
-            and (error := wire.parse_reply(wire.unwrap(reply)).failure)
-        ):
-            self._dead_letter(
-                job, str(error), error.traceback if isinstance(error, RemoteError) else ""
-            )
+        is_cast = job.request.call_id is None
+        if reply and is_cast and (error := wire.parse_reply(wire.unwrap(reply)).failure):
+            traceback = error.traceback if isinstance(error, RemoteError) else ""
+            self._dead_letter(job, str(error), traceback)
         else:
             self._remember(job, reply)
             self._answer(job, reply)
@@ -195,7 +187,7 @@ class RequestReceiver(ABC):
 
     def close(self, job: RequestJob) -> None:
         if job.id is not None:
-            job.request_queue.open.pop(job.id, None)
+            job.queue.open.pop(job.id, None)
         if job.monitor is not None:
             job.monitor.cancel()
 
@@ -206,13 +198,13 @@ class RequestReceiver(ABC):
     def _is_copy(self, job: RequestJob) -> bool:
         if job.id is None:
             return False
-        if (original := job.request_queue.open.get(job.id)) is not None:
+        if (original := job.queue.open.get(job.id)) is not None:
             original.request.reply_queue = job.request.reply_queue  # the caller may have moved
             if original.delivery.live or original.begun:
                 self._acknowledger.ack(job.delivery)
             else:
                 original.delivery = job.delivery
-        elif (reply := job.request_queue.dedup.get(job.id)) is not None:
+        elif (reply := job.queue.dedup.get(job.id)) is not None:
             self._answer(job, reply)
         else:
             return False
@@ -222,39 +214,36 @@ class RequestReceiver(ABC):
     def _can_vouch(self, job: RequestJob) -> bool:
         if job.id is None:
             return False
-        if job.request_queue.source.private:
-            return job.request_queue.dedup.would_know(job.delivery.message.timestamp)
-        return (
-            job.delivery.redeliveries == 1 and job.request_queue.unstarted.get(job.id) is not None
-        )
+        if job.queue.source.private:
+            return job.queue.dedup.would_know(job.delivery.message.timestamp)
+        return job.delivery.redeliveries == 1 and job.queue.unstarted.get(job.id) is not None
 
     def _is_late(self, job: RequestJob, quarantined: bool) -> bool:
-        if (queue := job.request.reply_queue) is None:
+        if (reply_to := job.request.reply_queue) is None:
             return False
         message, now = job.delivery.message, self._session.loop.time()
-        left = self._clocks.time_left(message, queue)
+        left = self._clocks.time_left(message, reply_to)
         if left > 0:
             job.deadline = now + left
             job.awaited_until = now + (message.expiration / 1000 if message.expiration else left)
             return False
-        if not self._clocks.check(
-            queue, partial(self.deliver, job.request_queue, job.delivery, quarantined)
-        ):
+        again = partial(self.deliver, job.queue, job.delivery, quarantined)
+        if not self._clocks.check(reply_to, again):
             self.expire(job)
         return True
 
     def _decline(self, job: RequestJob, refusal: RemoteError) -> None:
         """Other workers may have newer code."""
         is_call = job.request.call_id is not None
-        if job.request_queue.handoff is None:
+        if job.queue.handoff is None:
             self.fail(job, refusal)
         else:
             refuse = partial(self.fail, job, refusal)
-            job.request_queue.handoff.decline(job, refuse, job.deadline if is_call else None)
+            job.queue.handoff.decline(job, refuse, job.deadline if is_call else None)
 
     def _admit(self, job: RequestJob) -> None:
         if job.id is not None:
-            job.request_queue.open[job.id] = job
+            job.queue.open[job.id] = job
         if job.request.monitor is not None:
             self._report_progress(job)
         if self._reporter is None and not self._rpc_format.stock_peers:
@@ -264,9 +253,7 @@ class RequestReceiver(ABC):
     def _report_held(self, before: dict[RequestJob, None]) -> None:
         """Report progress on calls held since the last report, so callers do not re-send them."""
         loop = self._session.loop
-        held = dict.fromkeys(
-            job for request_queue in self._request_queues for job in request_queue.open.values()
-        )
+        held = dict.fromkeys(job for queue in self._queues for job in queue.open.values())
         if self._session.can_publish:
             for job in held:
                 if job in before and loop.time() < job.awaited_until:
@@ -290,10 +277,10 @@ class RequestReceiver(ABC):
     def _dead_letter(self, job: RequestJob, reason: str, traceback: str = "") -> None:
         """It stays open until it is a dead letter, or a copy would be acknowledged as finished."""
         if job.id is not None:
-            job.request_queue.open[job.id] = job
+            job.queue.open[job.id] = job
         self._acknowledger.dead_letter(
             job,
-            job.request_queue.source.queue,
+            job.queue.source.queue,
             reason,
             traceback,
             lambda moved: self._remember(job, b"" if moved else None),
@@ -302,7 +289,7 @@ class RequestReceiver(ABC):
     def _remember(self, job: RequestJob, reply: bytes | None) -> None:
         self.close(job)
         if job.id is not None:
-            job.request_queue.dedup.record(job.id, reply, job.delivery.message.timestamp)
+            job.queue.dedup.record(job.id, reply, job.delivery.message.timestamp)
 
     def _answer(self, job: RequestJob, reply: bytes) -> None:
         request = job.request
@@ -322,16 +309,14 @@ class RequestReceiver(ABC):
         self._note(job, f"one worker did not run it, as {_UNVOUCHED}")
         self._acknowledger.ack(job.delivery)
 
-    def _malformed(
-        self, request_queue: RequestQueue, delivery: Delivery, error: _json.Malformed
-    ) -> None:
+    def _malformed(self, queue: RequestQueue, delivery: Delivery, error: _json.Malformed) -> None:
         reason = failures.clip(f"malformed: {error}")
-        call_id, queue = wire.return_address(delivery.message, lambda _: self._unwrap(delivery))
-        if call_id and queue:
+        call_id, reply_to = wire.return_address(delivery.message, lambda _: self._unwrap(delivery))
+        if call_id and reply_to:
             body = wire.failure_body(call_id, wire.refusal(InvalidArguments, reason))
-            self._replier.reply(Job(delivery), call_id, queue, body)
+            self._replier.reply(Job(delivery), call_id, reply_to, body)
         else:
-            self._acknowledger.dead_letter(Job(delivery), request_queue.source.queue, reason)
+            self._acknowledger.dead_letter(Job(delivery), queue.source.queue, reason)
 
     def _note(self, job: RequestJob, note: str | None = None, *, quarantined: bool = False) -> None:
         request = job.request

@@ -13,14 +13,7 @@ from functools import partial
 
 from moorline._broker.outgoing import Destination, Outgoing, cause_of
 from moorline._broker.session import Session
-from moorline._errors import (
-    ConfigError,
-    MoorlineError,
-    NotSent,
-    Rejected,
-    TooLarge,
-    Undeliverable,
-)
+from moorline._errors import ConfigError, MoorlineError, NotSent, Rejected, TooLarge, Undeliverable
 from moorline._handling.acknowledger import Acknowledger
 from moorline._handling.scheduler import Job
 from moorline._rpc import dispatch, wire

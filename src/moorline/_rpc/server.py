@@ -70,7 +70,7 @@ class RpcServer(Pipeline[RequestJob], RequestReceiver):
         """Give an unstarted request to other workers. Requeued, it would look as if run."""
         self.close(job)
         resend = not self._acks_first(job)
-        if job.request_queue.source.private or job.deadline <= self._session.loop.time():
+        if job.queue.source.private or job.deadline <= self._session.loop.time():
             self._acknowledger.ack(job.delivery)
         elif self._rpc_format.stock_peers and not job.delivery.live:
             pass  # one of them has it by now
@@ -78,7 +78,7 @@ class RpcServer(Pipeline[RequestJob], RequestReceiver):
             # Otherwise this worker knows that it has not run, and passes on the right to run it.
             may_have_run = job.method.idempotent or self._worker.inbox is not None
             mark = {header.RESENT: (may_have_run and is_repeated(job.delivery)) or None}
-            queue = job.request_queue.source.queue
+            queue = job.queue.source.queue
             self._acknowledger.put_back(job, queue, mark, job.deadline, resend=resend)
 
     def _consume(
@@ -117,7 +117,7 @@ class RpcServer(Pipeline[RequestJob], RequestReceiver):
 
     def _can_vouch(self, job: RequestJob) -> bool:
         inbox = self._worker.inbox
-        if inbox is None or job.id is None or job.request_queue.source.private:
+        if inbox is None or job.id is None or job.queue.source.private:
             return super()._can_vouch(job)
         return inbox_can_tell(job.delivery.message)
 
@@ -143,7 +143,7 @@ class RpcServer(Pipeline[RequestJob], RequestReceiver):
 
     def _can_wait(self, job: RequestJob) -> bool:
         """A suspect may be waiting for a new call. Among stock servers, handing back can lose."""
-        if job.request_queue.source.private or self._acks_first(job):
+        if job.queue.source.private or self._acks_first(job):
             return False
         return job.request.call_id is None or (job.repeated and job.method.idempotent)
 
@@ -154,7 +154,7 @@ class RpcServer(Pipeline[RequestJob], RequestReceiver):
         return not self._acks_first(job) or self.begin(job)
 
     def _inbox_terms(self, job: RequestJob) -> Terms:
-        now, source = self._session.loop.time, job.request_queue.source
+        now, source = self._session.loop.time, job.queue.source
         shared = job.id is not None and not source.private
         return Terms(
             repr((source.queue, job.id)) if shared else None,

@@ -11,13 +11,7 @@ from moorline._broker.backoff import LONGEST
 from moorline._broker.ordered_publisher import OrderedPublisher
 from moorline._broker.outgoing import Destination, Outgoing
 from moorline._broker.session import Session
-from moorline._errors import (
-    InvalidMessage,
-    MoorlineError,
-    OutcomeUnknown,
-    TooLarge,
-    Undeliverable,
-)
+from moorline._errors import InvalidMessage, MoorlineError, OutcomeUnknown, TooLarge, Undeliverable
 from moorline._events.topology import EXCHANGE
 from moorline._handling.acknowledger import Acknowledger
 from moorline._handling.failures import clip

@@ -14,13 +14,7 @@ _BOUND_FROM = "x-bound-from"
 
 # What held only upstream, and what a stay among the parked added to a message.
 _LOCAL = ("x-delivery-count", "x-acquired-count", header.MANDATORY)
-_PARKING = (
-    header.FORMAT,
-    header.QUEUE,
-    header.EXCHANGE,
-    header.ROUTING_KEY,
-    header.REPLAY,
-)
+_PARKING = (header.FORMAT, header.QUEUE, header.EXCHANGE, header.ROUTING_KEY, header.REPLAY)
 
 
 @dataclass(frozen=True, slots=True)

@@ -25,22 +25,18 @@ class Runner:
         self._initial = distinct(links)
         self._grace = seconds("grace", grace)
         self._supervisor = supervisor.Supervisor()
-        self._supervised: dict[str, tuple[LinkSupervisor, asyncio.Task[None]]] = {}
+        self._links: dict[str, tuple[LinkSupervisor, asyncio.Task[None]]] = {}
         self._changing = asyncio.Lock()
         self._stopped = False
 
     @property
     def states(self) -> dict[str, str]:
-        return {name: supervised.state for name, (supervised, _) in self._supervised.items()}
+        return {name: each.state for name, (each, _) in self._links.items()}
 
     @property
     def refusals(self) -> dict[str, ConfigError]:
         """By link, why a broker will not have it. It is tried again every 30 seconds."""
-        return {
-            name: supervised.refusal
-            for name, (supervised, _) in self._supervised.items()
-            if supervised.refusal
-        }
+        return {name: each.refusal for name, (each, _) in self._links.items() if each.refusal}
 
     async def __aenter__(self) -> Self:
         await self.update(self._initial)
@@ -55,23 +51,20 @@ class Runner:
         async with self._changing:
             if self._stopped:
                 raise ConfigError("the runner has been stopped")
-            for name, (supervised, _) in self._supervised.items():
-                if name in wanted and not supervised.refusal:
-                    _check_change(supervised.link, wanted[name])
+            for name, (each, _) in self._links.items():
+                if name in wanted and not each.refusal:
+                    _check_change(each.link, wanted[name])
             await self._end(
                 {
-                    name: supervised.link.cleanup != "never" and name not in wanted
-                    for name, (supervised, _) in self._supervised.items()
-                    if supervised.link != wanted.get(name) or supervised.refusal
+                    name: each.link.cleanup != "never" and name not in wanted
+                    for name, (each, _) in self._links.items()
+                    if each.link != wanted.get(name) or each.refusal
                 }
             )
-            for name in [name for name in wanted if name not in self._supervised]:
+            for name in [name for name in wanted if name not in self._links]:
                 self.left_behind.pop(name, None)
-                supervised = LinkSupervisor(wanted[name], self._grace)
-                self._supervised[name] = (
-                    supervised,
-                    self._supervisor.start(f"link {name}", supervised.run),
-                )
+                link = LinkSupervisor(wanted[name], self._grace)
+                self._links[name] = link, self._supervisor.start(f"link {name}", link.run)
 
     async def stop(self) -> None:
         """Cancelling this cuts the grace period short."""
@@ -79,21 +72,18 @@ class Runner:
         try:
             async with self._changing:
                 await self._end(
-                    {
-                        n: supervised.link.cleanup == "on-stop"
-                        for n, (supervised, _) in self._supervised.items()
-                    }
+                    {n: each.link.cleanup == "on-stop" for n, (each, _) in self._links.items()}
                 )
         finally:
             await self._supervisor.stop()
 
     async def _end(self, clean: dict[str, bool]) -> None:
         for name in clean:
-            self._supervised[name][0].stop(clean[name])
+            self._links[name][0].stop(clean[name])
         if clean:
-            await asyncio.wait([self._supervised[name][1] for name in clean])
+            await asyncio.wait([self._links[name][1] for name in clean])
         for name in clean:
-            if (left := self._supervised.pop(name)[0].left_behind) is not None:
+            if (left := self._links.pop(name)[0].left_behind) is not None:
                 self.left_behind[name] = left
 
 

@@ -10,14 +10,7 @@ from moorline._broker.connector import CLOSE_TIMEOUT, OPERATION_TIMEOUT
 from moorline._broker.queue_spec import QueueSpec
 from moorline._broker.session import Session
 from moorline._errors import ConfigError, MoorlineError
-from moorline._transport.interface import (
-    Connection,
-    Delivery,
-    Fault,
-    Feature,
-    Refused,
-    Topology,
-)
+from moorline._transport.interface import Connection, Delivery, Fault, Feature, Refused, Topology
 from moorline.links._config import Link
 from moorline.links._exchange import ExchangeLeader
 from moorline.links._forwarder import complain

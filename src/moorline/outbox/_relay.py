@@ -100,9 +100,7 @@ class Relay:
         self._queries = Queries("relay")
         try:
             await self._ask(_store.prepare)
-            with suppress(
-                TimeoutError
-            ):  # a broker that is down is a state, but a refusal is an error
+            with suppress(TimeoutError):  # a broker that is down is a state, and no error
                 async with asyncio.timeout(self._session.tuning.connect_timeout):
                     await self._session.publishing.wait_connected(0)
             if self._stopping:

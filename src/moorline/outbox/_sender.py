@@ -14,13 +14,7 @@ from moorline._broker.ordered_publisher import OrderedPublisher
 from moorline._broker.outgoing import Outgoing
 from moorline._broker.session import Session
 from moorline._core import header
-from moorline._errors import (
-    InvalidMessage,
-    MoorlineError,
-    Rejected,
-    TooLarge,
-    Undeliverable,
-)
+from moorline._errors import InvalidMessage, MoorlineError, Rejected, TooLarge, Undeliverable
 from moorline._events import topology
 from moorline._transport.interface import Message
 from moorline.outbox._store import Row

@@ -44,28 +44,22 @@ def problems(bus: Bus | None, runner: Runner | None) -> list[str]:
     found = [*bus.health().problems] if bus else []
     if bus is not None and not found:
         found += [each.trouble for each in bus._workers if each.trouble]
-    for name, (supervised, _) in runner._supervised.items() if runner else ():
-        if supervised.state not in ("running", "standby"):
-            why = supervised.refusal or (
-                supervised.leader
-                and (supervised.leader.trouble or supervised.leader.record.last_error)
-            )
-            found.append(f"link {name} is {supervised.state}" + (f": {why}" if why else ""))
+    for name, (link, _) in runner._links.items() if runner else ():
+        if link.state not in ("running", "standby"):
+            leader = link.leader
+            why = link.refusal or (leader and (leader.trouble or leader.record.last_error))
+            found.append(f"link {name} is {link.state}" + (f": {why}" if why else ""))
     return found
 
 
 async def gather(bus: Bus | None, runner: Runner | None) -> Figures:
-    supervised_links = (
-        {name: supervised for name, (supervised, _) in runner._supervised.items()} if runner else {}
-    )
-    queues, outbox, links = await asyncio.gather(
-        _queues_of(bus), _outbox_of(bus), asyncio.gather(*map(_link, supervised_links.values()))
+    links = {name: link for name, (link, _) in runner._links.items()} if runner else {}
+    queues, outbox, counts = await asyncio.gather(
+        _queues_of(bus), _outbox_of(bus), asyncio.gather(*map(_link, links.values()))
     )
     found = problems(bus, runner)
     health = bus.health() if bus else None
-    return Figures(
-        not found, found, health, queues, outbox, dict(zip(supervised_links, links, strict=True))
-    )
+    return Figures(not found, found, health, queues, outbox, dict(zip(links, counts, strict=True)))
 
 
 async def _queues_of(bus: Bus | None) -> dict[str, QueueState | None]:
@@ -88,12 +82,12 @@ async def _outbox_of(bus: Bus | None) -> "Status | None":
     return None
 
 
-async def _link(supervised: LinkSupervisor) -> LinkFigures:
-    names = [supervised.queues.source, supervised.queues.parked.name]
-    source, parked = await _inspect(supervised.upstream, names)
-    leader = supervised.leader
+async def _link(link: LinkSupervisor) -> LinkFigures:
+    names = [link.queues.source, link.queues.parked.name]
+    source, parked = await _inspect(link.upstream, names)
+    leader = link.leader
     return LinkFigures(
-        supervised.state,
+        link.state,
         None if source is None else source.ready + (leader.in_hand if leader else 0),
         None if parked is None else parked.ready,
         leader.record.forwarded if leader else None,

@@ -14,14 +14,7 @@ from typing import Any, Self
 from urllib.parse import quote
 
 from moorline._errors import ConfigError
-from moorline.testing._node import (
-    LOOPBACK,
-    ClusterError,
-    Node,
-    Process,
-    find_server,
-    reserve_port,
-)
+from moorline.testing._node import LOOPBACK, ClusterError, Node, Process, find_server, reserve_port
 
 #: Settings that make RabbitMQ 4.0 to 4.2 refuse what 4.3 refuses by default.
 REFUSALS_OF_4_3 = {

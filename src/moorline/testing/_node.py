@@ -56,10 +56,10 @@ def find_server(path: str | os.PathLike[str] | None) -> Path:
 
 def reserve_port() -> socket.socket:
     """Hold a free port. A server can still listen on it, but no client socket is given it."""
-    receiver = socket.socket()
-    receiver.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    receiver.bind((LOOPBACK, 0))
-    return receiver
+    holder = socket.socket()
+    holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    holder.bind((LOOPBACK, 0))
+    return holder
 
 
 class Process:
@@ -112,7 +112,7 @@ class Node:
         self._holders = [reserve_port() for _ in range(4)]
         self.port: int
         self.port, self.tls_port, self.management_port, distribution_port = (
-            receiver.getsockname()[1] for receiver in self._holders
+            holder.getsockname()[1] for holder in self._holders
         )
         self._env = {
             **env,
@@ -220,5 +220,5 @@ class Node:
 
     def close(self) -> None:
         self.kill()
-        for receiver in self._holders:
-            receiver.close()
+        for holder in self._holders:
+            holder.close()

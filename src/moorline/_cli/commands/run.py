@@ -29,8 +29,7 @@ from moorline._handling.service import Service
 
 def run(
     targets: Annotated[
-        list[str],
-        typer.Argument(metavar="MODULE:SERVICE...", help="Such as shop.billing:service."),
+        list[str], typer.Argument(metavar="MODULE:SERVICE...", help="Such as shop.billing:service.")
     ],
     url: Url = None,
     oslo_config: OsloConfig = None,

@@ -11,13 +11,7 @@ from proton import Disposition
 
 from moorline._transport.amqp10 import codec
 from moorline._transport.amqp10.brokers import REJECT_UNROUTABLE, Broker
-from moorline._transport.amqp10.channel import (
-    Channel,
-    Node,
-    capabilities_of,
-    is_attached,
-    transmit,
-)
+from moorline._transport.amqp10.channel import Channel, Node, capabilities_of, is_attached, transmit
 from moorline._transport.amqp10.faults import from_condition
 from moorline._transport.amqp10.stream import Stream
 from moorline._transport.interface import (

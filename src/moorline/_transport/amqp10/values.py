@@ -65,10 +65,8 @@ def plain(value: Any) -> Any:
     if isinstance(value, proton.timestamp):
         with suppress(OverflowError):  # some mean "never", and stay numbers
             return _EPOCH + int(value) * _MILLISECOND
-    if (rpc_format := _DECIMALS.get(type(value))) is not None:
-        return str(
-            _decimal(int.from_bytes(value) if isinstance(value, bytes) else value, *rpc_format)
-        )
+    if (layout := _DECIMALS.get(type(value))) is not None:
+        return str(_decimal(int.from_bytes(value) if isinstance(value, bytes) else value, *layout))
     if isinstance(value, dict):
         return {str(key): plain(each) for key, each in value.items()}
     if isinstance(value, list | proton.Array):
