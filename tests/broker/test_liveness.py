@@ -60,7 +60,7 @@ def play(stretches):
     connection = Connection()
     for ticks, inputs, fault in stretches:
         if fault == "alarm":
-            connection.machine.alarm(1)
+            connection.machine.note_silence(1)
         for tick in range(ticks):
             reconnects = connection.machine.state is State.DOWN or (
                 not tick and fault in ("cut", "silence")
@@ -134,7 +134,7 @@ def test_a_quiet_node_is_probed_soon_after_a_burst_and_again_while_silent(traffi
 def test_a_channel_opened_in_an_election_is_not_trusted_for_its_first_answer(age, waited):
     """That may be from one queue, while the next message hangs on another's old leader."""
     connection = Connection()
-    connection.machine.alarm()
+    connection.machine.note_silence()
     connection.run(age + TICK, answered=True)
     connection.run(11)
     assert connection.replaced[0] == age + TICK + waited
@@ -142,7 +142,7 @@ def test_a_channel_opened_in_an_election_is_not_trusted_for_its_first_answer(age
 
 def test_short_stalls_after_a_silence_do_not_prolong_the_recovery():
     connection = Connection()
-    connection.machine.alarm()
+    connection.machine.note_silence()
     for _ in range(10):
         connection.run(5, answered=True)
         connection.run(3)

@@ -74,14 +74,13 @@ async def test_a_binding_is_back_in_seconds_when_its_loss_ends_a_burst(net, brok
 
 @given(st.lists(st.tuples(st.integers(1, 150), st.sampled_from([0, 1, 30])), max_size=60))
 def test_any_traffic_gets_a_check_each_minute_for_three_operations_a_minute(stretches):
-    schedule, now, checked_at, operations = Schedule(DEFAULTS), 0.0, 0.0, 0
+    schedule, now, checked_at, operations = Schedule(DEFAULTS, 0), 0.0, 0.0, 0
     for ticks, deliveries in stretches:
         for _ in range(ticks):
-            schedule.tick(deliveries)
             now += DEFAULTS.tick
-            if schedule.due:
+            if schedule.due(now, deliveries):
                 checked_at, operations = now, operations + 1 + schedule.is_quiet
-                schedule.succeeded()
+                schedule.succeeded(now)
             assert now - checked_at <= 55
             assert operations <= 2 + 3 * now / 60
 
@@ -124,12 +123,60 @@ def test_a_repair_that_keeps_failing_backs_off_shows_in_health_and_holds_up_no_o
                 assert "moorline.rpc" in broker._state.exchanges
                 await asyncio.sleep(540)
                 [problem] = bus.health().problems
-            assert problem == f"queue {EVENTS!r}: its bindings are not verified: no binding today"
+            assert problem == f"queue {EVENTS!r}: its topology is not verified: no binding today"
             assert len(tries) <= 35
             await eventually(bus.health, 25)
 
     play()
     assert [len(logged(caplog, each)) for each in ("not verified", "restored")] == [1, 1]
+
+
+@in_virtual_time
+async def test_a_dead_letter_queue_that_conflicts_holds_up_neither_bindings_nor_probes(net, broker):
+    binding, service = Binding("moorline.events", EVENTS, "b"), listening([])
+    service.methods.clear()
+    async with moorline.connect(URL) as bus, bus.serve(service):
+        broker._state.delete("moorline.dead.s")
+        await Raw(URL).declare(Queue("moorline.dead.s"))
+        broker._state.unbind(binding.__eq__)
+        await eventually(lambda: binding in broker._state.bindings, 60)
+        broker.disconnect()
+        await asyncio.sleep(30)
+        assert "moorline.dead.s" in str(bus.health().problems)
+        before = bus.health().counters.reconnects
+        for connection in net.connections:
+            connection.go_silent(3600, heartbeats=True)
+        await eventually(lambda: bus.health().counters.reconnects > before, 30)
+
+
+@in_virtual_time
+async def test_a_busy_event_loop_does_not_put_checks_off(net, broker):
+    binding, loop = Binding("moorline.events", EVENTS, "b"), asyncio.get_running_loop()
+    async with moorline.connect(URL) as bus, bus.serve(listening([])):
+        broker._state.unbind(binding.__eq__)
+        deadline = loop.time() + 62  # each turn of the loop takes a quarter of a second
+        while binding not in broker._state.bindings:
+            assert loop.time() < deadline
+            loop._clock.time += 0.25
+            await asyncio.sleep(0)
+
+
+@pytest.mark.parametrize("closed", ["watch", "bus"])
+def test_no_check_brings_back_what_a_closing_watcher_has_deleted(closed, set_timings):
+    set_timings(check_period=0.5)
+
+    @in_virtual_time
+    async def play(net, broker):
+        for n in range(30):
+            async with moorline.connect(URL) as bus, bus.watch("a"):
+                await asyncio.sleep(1 + n / 30)
+                if closed == "bus":
+                    await bus.close()
+        await asyncio.sleep(1)
+        names = *broker._state.queues, *broker._state.exchanges
+        assert [each for each in names if ".watch." in each] == ["moorline.watch.copies"]
+
+    play()
 
 
 @in_virtual_time

@@ -15,7 +15,7 @@ import moorline
 from moorline._broker.queue_spec import QueueSpec
 from moorline._broker.timings import DEFAULTS
 from moorline._rpc.resend import CallResend
-from moorline._transport.interface import Fault, Message, Outcome, Queue, Topology
+from moorline._transport.interface import Exchange, Fault, Message, Outcome, Queue, Topology
 from moorline.testing import Proxy, _network, eventually
 from tests.support.raw import Raw, dial, send
 from tests.support.tools import in_batches
@@ -223,6 +223,16 @@ async def test_workers_that_start_after_a_freeze_learn_of_stale_consumers_from_c
 
 
 @in_virtual_time
+async def test_a_broker_that_keeps_refusing_causes_no_failover(net, broker):
+    await Raw(URL).declare(exchanges=(Exchange("moorline.events", "fanout"),))
+    async with moorline.connect(URL) as bus:
+        for _ in range(600):
+            with pytest.raises(moorline.ConfigError):
+                await bus.publish("e")
+        assert bus.health().counters.reconnects == 0
+
+
+@in_virtual_time
 async def test_a_broker_that_is_slow_causes_no_failover(net, broker):
     ran = []
     async with moorline.connect(URL) as bus, bus.serve(counting(ran, "worker")):
@@ -242,7 +252,7 @@ def test_a_call_is_asked_for_again_only_well_after_it_was_seen_to_be_taken(steps
         if taken:
             resend_state.saw_taken()
             looks = 0
-        elif resend_state.look():
+        elif resend_state.tick():
             assert looks is not None
             assert looks + 1 >= 4
             looks = None

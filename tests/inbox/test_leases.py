@@ -180,7 +180,7 @@ async def test_a_frozen_worker_holds_up_only_its_own_messages(
     bus, open_inbox, monkeypatch, frozen_in
 ):
     frozen, thaw, got, take = [], threading.Event(), [], _store.take
-    monkeypatch.setattr("moorline.inbox._processor.CLERICAL_CONNECTIONS", 1)
+    monkeypatch.setattr("moorline.inbox._processor.BOOKKEEPING_CONNECTIONS", 1)
 
     def freeze():
         if not frozen:

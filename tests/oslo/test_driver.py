@@ -360,7 +360,7 @@ async def test_an_agent_recovers_when_the_broker_forgets_its_new_queues_and_says
     fleet, cluster, moorline_vhost, proxy, proxy_url, prefix, auto_delete, monkeypatch, set_timings
 ):
     forgotten, findings = threading.Event(), []
-    check_consumer = reconciler.Reconciler._check_consumer
+    check_consumer = reconciler.WantedQueue._check_consumer
 
     async def check_after_the_fault(*arguments):
         await eventually(forgotten.is_set, 60)
@@ -371,7 +371,7 @@ async def test_an_agent_recovers_when_the_broker_forgets_its_new_queues_and_says
             raise
 
     # However late the fault lands, the checks after the reconnect follow it, and no routine one.
-    monkeypatch.setattr(reconciler.Reconciler, "_check_consumer", check_after_the_fault)
+    monkeypatch.setattr(reconciler.WantedQueue, "_check_consumer", check_after_the_fault)
     set_timings(check_period=3600, check_after_burst=3600)
     fleet.options = {"amqp_auto_delete": auto_delete}
     server = await to_thread(fleet.enter_context, serve(fleet, Held(), "agents", "a", proxy_url))
@@ -389,7 +389,7 @@ async def test_an_agent_recovers_when_the_broker_forgets_its_new_queues_and_says
     forgotten.set()
     await eventually(works, 60)
     # Declaring a forgotten queue again can crash the connection, and that would mend it too.
-    assert reconciler.UNTOLD in findings
+    assert reconciler.REMOVED_SILENTLY in findings
 
 
 @sized("size", (8, 1), (30, 10))

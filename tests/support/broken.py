@@ -2,7 +2,7 @@
 
 from unittest.mock import patch
 
-from moorline._broker.reconciler import Reconciler
+from moorline._broker.reconciler import WantedQueue
 from moorline._events.processor import EventProcessor
 from moorline._rpc.admission import Verdict
 from moorline._rpc.receiver import RequestReceiver
@@ -29,11 +29,11 @@ def no_duplicate_check():
 def no_rebinding():
     async def nothing(*_): ...
 
-    return [patch.object(Reconciler, "_run", nothing)]
+    return [patch.object(WantedQueue, "_run", nothing)]
 
 
 def no_asking_again():
-    return [patch.object(CallResend, "look", lambda _: False)]
+    return [patch.object(CallResend, "tick", lambda _: False)]
 
 
 #: Each with a fault that shows it, and a word of the guarantee that it breaks.

@@ -23,7 +23,7 @@ from moorline._handling.isolation import Isolation
 from moorline._handling.pipeline import Pipeline, WorkerContext
 from moorline._handling.presence import Presence
 from moorline._handling.quarantine import Quarantine
-from moorline._handling.runner import Runner
+from moorline._handling.runner import HandlerRunner
 from moorline._handling.service import Service
 from moorline._rpc.format import RpcFormat, routing_key
 from moorline._rpc.server import RpcServer
@@ -101,7 +101,7 @@ class Worker:
         self._acknowledger = Acknowledger(self._session, self.service.name)
         self._consumers = ConsumerGroup(self._session, self._acknowledger)
         self._consumers.on_lost = self._drop_lost
-        self._runner = Runner(self.service.name, self._session.counters)
+        self._runner = HandlerRunner(self.service.name, self._session.counters)
         ready: asyncio.Future[None] = self._session.loop.create_future()
         self._task = asyncio.create_task(self._serve(ready), name=f"moorline {self.service.name}")
         try:
@@ -202,7 +202,7 @@ class Worker:
         limits = service.limits, *(each.limits for each in service.handlers.values())
         timeout = max(each.consumer_timeout or 0 for each in limits) or None
         for quarantine in quarantines.values():
-            if quarantine.takers:
+            if quarantine.deliver_to:
                 consumers.add(quarantine.source, quarantine.deliver, 1, timeout)
 
     def _drop_lost(self) -> None:

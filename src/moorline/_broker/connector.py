@@ -110,7 +110,7 @@ class Connector:
 
     def leave(self, address: str, silence: Silence) -> None:
         """The bus's other connection has found a node silent."""
-        self.liveness.alarm()
+        self.liveness.note_silence()
         if self.connection is not None and self.address == address:
             self.connection.abort(silence)
 
@@ -145,20 +145,20 @@ class Connector:
         if self.liveness.is_recovering and not self._failures.keys() >= set(self._hosts):
             # The next node may be the one that has hung.
             timeout = min(timeout, self.liveness.timings.new_channel)
-        async with aclosing(self._nodes.round(self._blame)) as nodes:
+        async with aclosing(self._nodes.round(self._note_failure)) as nodes:
             async for node in nodes:
                 try:
                     return node, await self._dial(node, timeout)
                 except Unreadable as error:
                     self._first_unreadable = min(self._first_unreadable, self._now())
                     refused = refused or self._now() > self._first_unreadable + _REPLACING
-                    self._blame(node, str(error))
+                    self._note_failure(node, str(error))
                 except (Fault, ConfigError) as error:
                     refused = refused or isinstance(error, Refused | ConfigError)
-                    self._blame(node, str(error))
+                    self._note_failure(node, str(error))
                 except Exception as error:  # the round must still end, for those who wait
                     log.exception("dialling %s crashed", self._nodes.address(node))
-                    self._blame(node, f"dialling crashed with {type(error).__name__}")
+                    self._note_failure(node, f"dialling crashed with {type(error).__name__}")
         rotating = self._settings.password_file and self._settings.password_file.changed
         self._refused = refused and not self._has_worked and not rotating
         return None
@@ -187,7 +187,7 @@ class Connector:
         fault = None
         try:
             fault = await asyncio.shield(connection.closed)
-            self._blame(host, str(fault))
+            self._note_failure(host, str(fault))
             if isinstance(fault, Silence):
                 self.on_silent(self.address, fault)
             self._log_outage("%s connection lost, to %s: %s", self.role, self.address, fault)
@@ -198,7 +198,7 @@ class Connector:
                 async with loop_timeout(CLOSE_TIMEOUT):
                     await connection.close()
 
-    def _blame(self, host: Host, why: str) -> None:
+    def _note_failure(self, host: Host, why: str) -> None:
         self._failures = {node: old for node, old in self._failures.items() if node in self._hosts}
         self._failures[host] = why
         self._nodes.demote(host)

@@ -14,10 +14,10 @@ from typing import Any
 
 from moorline._broker import supervisor
 from moorline._broker.backoff import Backoff
-from moorline._broker.connector import CLOSE_TIMEOUT, OPERATION_TIMEOUT, Connector
+from moorline._broker.connector import CLOSE_TIMEOUT, OPERATION_TIMEOUT
 from moorline._broker.liveness import Operation
 from moorline._broker.queue_spec import QueueSpec
-from moorline._broker.reconciler import Reconciler
+from moorline._broker.reconciler import Reconciler, WantedQueue
 from moorline._errors import ConfigError
 from moorline._transport.interface import (
     Cancelled,
@@ -39,7 +39,6 @@ _DELETING, _DELETING_POLL = 2.0, 0.05
 class Consumer:
     def __init__(
         self,
-        connector: Connector,
         reconciler: Reconciler,
         source: QueueSpec,
         deliver: Callable[[Delivery], None],
@@ -56,11 +55,9 @@ class Consumer:
         self.quiesce: Callable[[], AbstractAsyncContextManager[object]] = nullcontext
         self.is_awaited: Callable[[], bool] = lambda: True
         self.ended = False
-        self._connector = connector
-        self._reconciler = reconciler
-        self._wanted = reconciler.add(
-            source.with_consumer_timeout(consumer_timeout) if consumer_timeout else source
-        )
+        self._connector = reconciler.connector
+        source = source.with_consumer_timeout(consumer_timeout) if consumer_timeout else source
+        self._wanted = WantedQueue(reconciler, source)
         self._deliver = deliver
         self._timeout = None if consumer_timeout is None else timedelta(seconds=consumer_timeout)
         self._trouble: str | None = "not started yet"
@@ -93,7 +90,9 @@ class Consumer:
     def can_be_probed(self) -> bool:
         """A probe of lower priority gets no messages while this consumer has free prefetch."""
         source, idle = self.source, self.receiver is not None and not self.receiver.unsettled
-        harmless = (source.probe or source.private) and idle and not self.trouble
+        # Until RabbitMQ 3 has given up on a silent node, a probe hangs on every other one too.
+        trouble = self.trouble if self._connector.liveness.is_recovering else self._trouble
+        harmless = (source.probe or source.private) and idle and not trouble
         return harmless and source.is_quorum and self.is_awaited()
 
     def start(self, owner: supervisor.Supervisor) -> None:
@@ -110,9 +109,16 @@ class Consumer:
         async with self._wanted.lock:
             self._wanted.source = source
 
+    async def stop_recovering(self) -> None:
+        try:
+            await self._wanted.remove()
+        finally:
+            if self._task is not None:
+                await supervisor.stop(self._task)
+
     async def cancel(self) -> None:
         """Take no more messages. Those in hand can still be settled."""
-        await self._stop_recovering()
+        await self.stop_recovering()
         self._trouble = "stopping"
         if self.receiver is not None:
             with suppress(Fault, TimeoutError):
@@ -122,7 +128,7 @@ class Consumer:
     async def close(self) -> None:
         """Give back what is not settled. A private queue that cannot be deleted now will expire."""
         self.ended = True
-        await self._stop_recovering()
+        await self.stop_recovering()
         self.on_ended()
         if not self._started.is_set():
             self._refuse("it was closed")
@@ -133,13 +139,6 @@ class Consumer:
                 connection = self._connector.connection
                 if self.source.private and not self.source.keep and connection is not None:
                     await connection.delete(self.source.queue)
-
-    async def _stop_recovering(self) -> None:
-        try:
-            await self._reconciler.remove(self._wanted)
-        finally:
-            if self._task is not None:
-                await supervisor.stop(self._task)
 
     async def _keep_consuming(self) -> None:
         backoff, now = Backoff(), asyncio.get_running_loop().time
@@ -158,11 +157,11 @@ class Consumer:
             lasted = max(0.0, now() - since)
             if isinstance(fault, ConfigError | Refused) and not self._started.is_set():
                 self._refuse(str(fault))
-                await self._reconciler.remove(self._wanted)
+                await self._wanted.remove()
                 return
             self._trouble = str(fault) or "the broker does not answer"
             self.on_lost()
-            await self._reconciler.detached(self._wanted)
+            await self._wanted.detached()
             if isinstance(fault, NotFound | TimeoutError) and self.source.rename is not None:
                 self._wanted.source = self.source.rename()
                 self.address = self.source.queue
@@ -188,11 +187,11 @@ class Consumer:
                 if self.source.is_transient:
                     await asyncio.sleep(_CLEAN_UP)
             else:
-                self._reconciler.attached(self._wanted, receiver, again=True, declared=False)
+                self._wanted.attached(receiver, again=True, declared=False)
                 return receiver
-        await self._reconciler.declare(self._wanted, connection)
+        await self._wanted.declare(connection)
         receiver = await self._consume(connection)
-        self._reconciler.attached(self._wanted, receiver, again=again, declared=True)
+        self._wanted.attached(receiver, again=again, declared=True)
         if again:
             self.on_rebuilt()
         return receiver

@@ -61,6 +61,10 @@ class Operation:
     channel_silence: float = 0.0
     node_silence: float = 0.0
 
+    def end_silence(self) -> None:
+        """The node has responded, though not in a way that needs its cluster."""
+        self.node_silence, self.was_waiting = 0.0, False
+
 
 class Liveness:
     def __init__(self, timings: Timings) -> None:
@@ -69,12 +73,12 @@ class Liveness:
         self.priority = 0  # for consumers, above stale ones that the broker would go on feeding
         self.probe: Operation | None = None
         self._now = self._heard_at = 0.0
-        self._alarmed_at = self._reconnected_at = -math.inf
+        self._silent_at = self._reconnected_at = -math.inf
         self._burst = 0
 
     @property
     def is_recovering(self) -> bool:
-        return self._now < self._alarmed_at + self.timings.recovery
+        return self._now < self._silent_at + self.timings.recovery
 
     @property
     def is_settling(self) -> bool:
@@ -86,12 +90,12 @@ class Liveness:
 
     def lost(self, silently: bool) -> None:
         if silently:
-            self.alarm(self.priority + 1)
+            self.note_silence(self.priority + 1)
         self._step(Event.LOST)
 
-    def alarm(self, priority: int = 0) -> None:
+    def note_silence(self, priority: int = 0) -> None:
         """Something has gone silent, here or elsewhere in the cluster."""
-        self._alarmed_at, self.priority = self._now, max(self.priority, priority)
+        self._silent_at, self.priority = self._now, max(self.priority, priority)
 
     def opened(self, operation: Operation) -> None:
         """It has a new channel."""
@@ -132,14 +136,14 @@ class Liveness:
     def _expire(self, each: Operation) -> bool:
         times, patience = self.timings, self.timings.channel
         # An answer in an election may be from one queue, while another has no leader yet.
-        elected_at = min(each.opened_at, self._alarmed_at) + times.election
+        elected_at = min(each.opened_at, self._silent_at) + times.election
         trusted = each.proven and self._now - each.channel_silence >= elected_at
         if self.is_recovering and not trusted:
             patience = min(patience, times.new_channel * max(1, each.tries + 1 - _QUICK_TRIES))
         if each.channel_silence < patience + each.size / _SLOWEST:
             return False
         if trusted or not each.proven:  # or else each short stall would prolong the recovery
-            self.alarm()
+            self.note_silence()
         each.tries, each.channel_silence = each.tries + 1, 0.0
         return True
 

@@ -17,7 +17,7 @@ class Monitor:
         #: Each with what gives up its channel.
         self.operations: dict[Operation, Callable[[], None]] = {}
         #: Brings the operations up to date, and returns how many messages have passed so far.
-        self.sample: Callable[[], int] = lambda: 0
+        self.before_tick: Callable[[], int] = lambda: 0
         self.queue_to_probe: Callable[[], str | None] = lambda: None
         self.priority_changed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._liveness = liveness
@@ -33,12 +33,16 @@ class Monitor:
             self.operations[step] = lambda: None if timeout.expired() else timeout.reschedule(0)
             try:
                 yield
+            except Fault:  # a refusal is no silence
+                step.end_silence()
+                raise
             finally:
                 del self.operations[step]
-        step.tries, step.node_silence, step.was_waiting = 0, 0.0, False
+        step.end_silence()
+        step.tries = 0
 
     def tick(self, connection: Connection | None) -> None:
-        liveness, before, self._messages = self._liveness, self._messages, self.sample()
+        liveness, before, self._messages = self._liveness, self._messages, self.before_tick()
         queue = self.queue_to_probe() if connection and connection.manages else None
         action, expired = liveness.tick(
             self.operations,

@@ -42,7 +42,7 @@ class Nodes:
             self._hosts.remove(node)
             self._hosts.append(node)
 
-    async def round(self, blame: Callable[[Host, str], None]) -> AsyncGenerator[Host]:
+    async def round(self, on_failure: Callable[[Host, str], None]) -> AsyncGenerator[Host]:
         """Each node once. A name is resolved anew when its turn comes."""
         tried: set[Host] = set()
         resolved: set[Host] = set()
@@ -55,7 +55,7 @@ class Nodes:
             resolved.add(host)
             tried.add(host)
             if (why := await self._resolve(host)) and host in self._hosts:
-                blame(host, why)
+                on_failure(host, why)
 
     def _of(self, host: Host) -> list[Host]:
         return [each for each in self._hosts if replace(each, ip=host.ip) == host]

@@ -44,7 +44,7 @@ MAX_PENDING = 100_000
 MAX_PENDING_BYTES = 256 * 1024 * 1024
 
 _DRAIN_TIME = 1.0  # how long writing pauses for confirms, before a change of channel is put off
-_CALM = 10.0  # after so long without a rejection, the next changes the sender at once
+_REJECTION_MEMORY = 10.0  # after so long without one, the next changes the channel at once
 
 _ACCEPTED = Outcome.ACCEPTED  # a member of an enum is slow to look up
 
@@ -73,7 +73,7 @@ class Publisher:
         self._unconfirmed: dict[Outgoing, None] = {}
         self._unconfirmed_bytes = 0
         self._retrying: dict[Outgoing, asyncio.TimerHandle] = {}
-        self._suspects = 0  # so many go one at a time, to find which the broker refuses
+        self._one_by_one = 0  # so many go one at a time, to find which the broker refuses
         self._sender: Sender | None = None
         self._stale = False  # the sender is to be changed, once all is confirmed
         self._changes = 0
@@ -134,7 +134,7 @@ class Publisher:
             return
         while self._waiting and connection.blocked is None and not self._stale:
             if self._unconfirmed and (
-                self._suspects
+                self._one_by_one
                 or len(self._unconfirmed) >= self._confirms.window
                 or self._unconfirmed_bytes >= WINDOW_BYTES
             ):
@@ -251,7 +251,7 @@ class Publisher:
 
     def _go_stale(self, now: float) -> None:
         if now >= self._next_change:
-            self._changes = 0 if now > self._next_change + _CALM else self._changes + 1
+            self._changes = 0 if now > self._next_change + _REJECTION_MEMORY else self._changes + 1
             self._next_change = now + delay(self._changes, 0)
             self._stale = True
 
@@ -280,8 +280,8 @@ class Publisher:
         del self._unconfirmed[outgoing]
         self._unconfirmed_bytes -= len(outgoing.message.body)
         self._confirms.answered, self._confirms.window = True, WINDOW
-        if self._suspects:
-            self._suspects -= 1
+        if self._one_by_one:
+            self._one_by_one -= 1
         if outcome is _ACCEPTED:
             self._counters.confirmed += 1
             if self._copies is not None and outgoing.mandatory:
@@ -338,6 +338,8 @@ class Publisher:
         self._unconfirmed, self._unconfirmed_bytes = {}, 0
         if isinstance(fault, NotFound):
             self._declared_on = None
+        if isinstance(fault, NotFound | Refused):
+            self._confirms.end_silence()
         culprit = self._culprit(in_flight, fault)
         for outgoing in in_flight:
             if outgoing is culprit:
@@ -351,7 +353,7 @@ class Publisher:
                 self._finish(outgoing, decide.refused(fault, outgoing.message))
             else:  # another message's size is no fault of this one's
                 self._finish(outgoing, decide.unconfirmed(outgoing.message))
-        self._suspects = len(in_flight) if isinstance(fault, Refused) and not culprit else 0
+        self._one_by_one = len(in_flight) if isinstance(fault, Refused) and not culprit else 0
         for outgoing in reversed(in_flight):
             if outgoing in self._pending:
                 self._waiting[outgoing] = None

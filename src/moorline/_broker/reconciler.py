@@ -1,6 +1,6 @@
 """Holds what should exist on the broker for each consumed queue, and repairs each on its own.
 
-Exchanges, queues and bindings are declared as one unit, and all again if a step fails: that
+Exchanges, queues and bindings are first declared as one unit, and all again if a step fails: that
 survives a broker that is still cleaning up after a dead node. Nothing tells a consumer that a
 binding has gone, nor always that its queue has, so both are checked by a schedule. A check
 publishes nothing, and deletes no queue or exchange.
@@ -10,7 +10,7 @@ import asyncio
 import logging
 import math
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 from itertools import takewhile
 
@@ -19,164 +19,148 @@ from moorline._broker.connector import CLOSE_TIMEOUT, OPERATION_TIMEOUT, Connect
 from moorline._broker.queue_spec import QueueSpec
 from moorline._broker.schedule import Check, Schedule
 from moorline._core.ids import new_id
-from moorline._transport.interface import (
-    Connection,
-    Fault,
-    NotFound,
-    Queue,
-    QueueState,
-    Receiver,
-    Topology,
-)
+from moorline._transport.interface import Connection, Fault, NotFound, Queue, Receiver, Topology
 
 log = logging.getLogger("moorline")
 
-UNTOLD = "the broker removed the queue without telling its consumer"
+REMOVED_SILENTLY = "the broker removed the queue without telling its consumer"
 
 _PERSISTENT = 2  # so many failures in a row show in health
 
 
-@dataclass(eq=False, slots=True)
-class WantedQueue:
-    source: QueueSpec
-    schedule: Schedule
-    receiver: Receiver | None = None  # its consumer's, once that is attached
-    problem: str | None = None
-    lock: asyncio.Lock = field(default_factory=asyncio.Lock)  # held while it is being changed
-    id: str = field(default_factory=new_id)
-    received: int = 0  # by the last tick
-    ignored_since: float = math.inf  # every check since has found a backlog, and nothing came
-    check: asyncio.Task[None] | None = None
-
-
 class Reconciler:
     def __init__(self, connector: Connector, owner: supervisor.Supervisor) -> None:
-        self._connector = connector
-        self._timings = connector.liveness.timings
-        self._owner = owner
-        self._queues: dict[WantedQueue, None] = {}
-
-    def add(self, source: QueueSpec) -> WantedQueue:
-        self._queues[wanted := WantedQueue(source, Schedule(self._timings))] = None
-        return wanted
-
-    async def remove(self, wanted: WantedQueue) -> None:
-        """RabbitMQ 3.10 drops a connection that deletes a queue while it is being declared."""
-        self._queues.pop(wanted, None)
-        try:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(CLOSE_TIMEOUT), wanted.lock:
-                    pass
-        finally:
-            await self.detached(wanted)
-
-    async def declare(self, wanted: WantedQueue, connection: Connection) -> None:
-        async with asyncio.timeout(OPERATION_TIMEOUT), wanted.lock:
-            await connection.declare(wanted.source.topology)
-
-    def attached(
-        self, wanted: WantedQueue, receiver: Receiver, *, again: bool, declared: bool
-    ) -> None:
-        wanted.receiver, wanted.received, wanted.ignored_since = receiver, 0, math.inf
-        wanted.problem = None if declared else "its bindings are not verified yet"
-        if again:
-            wanted.schedule.reattached(declared=declared, transient=wanted.source.is_transient)
-            self._start_if_due(wanted)
-
-    async def detached(self, wanted: WantedQueue) -> None:
-        wanted.receiver = None
-        if wanted.check is not None:
-            await supervisor.stop(wanted.check)
+        self.connector, self.owner = connector, owner
+        self.queues: dict[WantedQueue, None] = {}
 
     def tick(self) -> None:
-        for wanted in self._queues:
-            if (receiver := wanted.receiver) is not None:
-                wanted.schedule.tick(receiver.received - wanted.received)
-                if receiver.received != wanted.received:
-                    wanted.received, wanted.ignored_since = receiver.received, math.inf
-                self._start_if_due(wanted)
+        for each in self.queues:
+            each.tick()
 
-    def _start_if_due(self, wanted: WantedQueue) -> None:
-        connection, check = self._connector.connection, wanted.schedule.due
-        idle = wanted.check is None or wanted.check.done()
-        if check and idle and connection and connection.manages and wanted in self._queues:
-            work = partial(self._run, wanted, check, connection)
-            wanted.check = self._owner.start(f"check of {wanted.source.queue}", work)
+    def unconsumed(self, wanted: "WantedQueue") -> tuple[Queue, ...]:
+        """Such as the dead letters. Of those that list one, the first looks after it."""
+        if len(queues := wanted.source.topology.queues) == 1:
+            return ()
+        earlier = takewhile(lambda each: each is not wanted, self.queues)
+        taken = {q.name for each in earlier if each.receiver for q in each.source.topology.queues}
+        taken.update(each.source.queue for each in self.queues)
+        return tuple(queue for queue in queues if queue.name not in taken)
 
-    async def _run(self, wanted: WantedQueue, check: Check, connection: Connection) -> None:
-        name, schedule = wanted.source.queue, wanted.schedule
+
+class WantedQueue:
+    """It is checked while its consumer is attached."""
+
+    def __init__(self, reconciler: Reconciler, source: QueueSpec) -> None:
+        self.source = source
+        self.receiver: Receiver | None = None
+        self.problem: str | None = None
+        self.lock = asyncio.Lock()  # held while the broker is changing it
+        self._reconciler, self._timings = reconciler, reconciler.connector.liveness.timings
+        self._now = asyncio.get_running_loop().time
+        self._schedule = Schedule(self._timings, self._now())
+        self._spare = {"x-moorline-spare": new_id()}  # its own, since others may share the queue
+        self._received = 0  # by the last tick
+        self._ignored_since = math.inf  # every check since has found a backlog, and nothing came
+        self._check: asyncio.Task[None] | None = None
+        reconciler.queues[self] = None
+
+    async def declare(self, connection: Connection) -> None:
+        async with asyncio.timeout(OPERATION_TIMEOUT), self.lock:
+            await connection.declare(self.source.topology)
+
+    def attached(self, receiver: Receiver, *, again: bool, declared: bool) -> None:
+        self.receiver, self._received, self._ignored_since = receiver, 0, math.inf
+        self.problem = None if declared else "its bindings are not verified yet"
+        rebuild = again and self.source.is_transient
+        self._schedule.start(self._now(), declare=not declared, rebuild=rebuild)
+        self.tick()
+
+    async def detached(self) -> None:
+        self.receiver = None
+        if self._check is not None:
+            await supervisor.stop(self._check)
+
+    async def remove(self) -> None:
+        """RabbitMQ 3.10 drops a connection that deletes a queue while it is being declared."""
+        self._reconciler.queues.pop(self, None)
         try:
-            async with wanted.lock, asyncio.timeout(OPERATION_TIMEOUT):
-                if check is Check.DECLARE:
-                    await connection.declare(wanted.source.topology)
-                else:
-                    await self._repair(wanted, check, connection)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(CLOSE_TIMEOUT), self.lock:
+                    pass
+        finally:
+            await self.detached()
+
+    def tick(self) -> None:
+        connection, receiver = self._reconciler.connector.connection, self.receiver
+        if not (connection and connection.manages and receiver and self in self._reconciler.queues):
+            return
+        if deliveries := receiver.received - self._received:
+            self._received, self._ignored_since = receiver.received, math.inf
+        check = self._schedule.due(self._now(), deliveries)
+        if check and (self._check is None or self._check.done()):
+            work = partial(self._run, check, connection, receiver)
+            self._check = self._reconciler.owner.start(f"check of {self.source.queue}", work)
+
+    async def _run(self, check: Check, connection: Connection, receiver: Receiver) -> None:
+        name, schedule = self.source.queue, self._schedule
+        try:
+            async with self.lock, asyncio.timeout(OPERATION_TIMEOUT):
+                await self._repair(check, connection, receiver)
         except (Fault, TimeoutError) as error:
-            schedule.failed()
+            schedule.failed(self._now())
             if schedule.failures >= _PERSISTENT:
-                wanted.problem = f"its bindings are not verified: {str(error) or 'no answer'}"
+                self.problem = f"its topology is not verified: {str(error) or 'no answer'}"
             if schedule.failures == _PERSISTENT:
-                log.warning("subscription to %r: %s; retrying", name, wanted.problem)
+                log.warning("subscription to %r: %s; retrying", name, self.problem)
         else:
             if schedule.failures >= _PERSISTENT:
                 log.warning("subscription to %r restored", name)
-            wanted.problem = None
-            schedule.succeeded()
+            self.problem = None
+            schedule.succeeded(self._now())
 
-    async def _repair(self, wanted: WantedQueue, check: Check, connection: Connection) -> None:
-        """The consumed queue is never declared here, which would leave it without its consumer."""
-        topology, others = wanted.source.topology, self._other_queues(wanted)
-        if check is Check.REBUILD or wanted.schedule.is_quiet:
-            await self._check_consumer(wanted, check, connection)
+    async def _repair(self, check: Check, connection: Connection, receiver: Receiver) -> None:
+        """A consumed queue is never declared here, which would leave it without its consumer."""
+        topology = replace(self.source.topology, queues=())
+        if check is Check.REBUILD or (check is Check.ROUTINE and self._schedule.is_quiet):
+            await self._check_consumer(check, connection, receiver)
         try:
             if check is Check.REBUILD:
-                await _rebuild_bindings(wanted, connection)
-            elif others or topology.bindings:
-                await connection.declare(replace(topology, exchanges=(), queues=others))
+                await self._rebuild_bindings(connection)
+            elif topology.bindings:
+                exchanges = topology.exchanges if check is Check.DECLARE else ()
+                await connection.declare(replace(topology, exchanges=exchanges))
         except NotFound:
-            await self._check_consumer(wanted, check, connection)
-            await connection.declare(replace(topology, queues=others))
+            await self._check_consumer(check, connection, receiver)
+            await connection.declare(topology)
+        if others := self._reconciler.unconsumed(self):  # last: a conflict must stop no binding
+            await connection.declare(Topology(queues=others, cure=topology.cure))
 
     async def _check_consumer(
-        self, wanted: WantedQueue, check: Check, connection: Connection
+        self, check: Check, connection: Connection, receiver: Receiver
     ) -> None:
         """End a receiver that the broker has lost, so that its consumer starts afresh.
 
         RabbitMQ 3.10 can move a consumer back onto the queue that it is deleting. And every node
         that outlives another deletes that one's transient queues by name, with no cancel.
         """
-        source, receiver, now = wanted.source, wanted.receiver, asyncio.get_running_loop().time()
-        assert receiver is not None
-        state: QueueState | None = None
+        loss: Fault = NotFound(REMOVED_SILENTLY)
         with suppress(NotFound):
-            state = await connection.inspect(receiver.address)
-        if state is None or (check is Check.REBUILD and not state.consumers):
-            loss: Fault = NotFound(UNTOLD)
-        else:
-            standing_by = state.consumers and source.is_single_active
-            ignored = state.ready and not (receiver.unsettled or standing_by or source.stream)
-            wanted.ignored_since = min(wanted.ignored_since, now) if ignored else math.inf
-            if now < wanted.ignored_since + self._timings.stalled_queue:
-                return
-            loss = Fault("the queue does not seem to know of this consumer")
+            state, now = await connection.inspect(receiver.address), self._now()
+            if state.consumers or check is not Check.REBUILD:
+                elsewhere = self.source.stream or (state.consumers and self.source.is_single_active)
+                ignored = state.ready and not receiver.unsettled and not elsewhere
+                self._ignored_since = min(self._ignored_since, now) if ignored else math.inf
+                if now < self._ignored_since + self._timings.stalled_queue:
+                    return
+                loss = Fault("the queue does not seem to know of this consumer")
         receiver.abandon(loss)
         raise Fault(str(loss))
 
-    def _other_queues(self, wanted: WantedQueue) -> tuple[Queue, ...]:
-        """Such as the dead letters. Of those that list one, the first looks after it."""
-        if len(queues := wanted.source.topology.queues) == 1:
-            return ()
-        earlier = takewhile(lambda each: each is not wanted, self._queues)
-        taken = {queue.name for each in earlier for queue in each.source.topology.queues}
-        taken.update(each.source.queue for each in self._queues)
-        return tuple(queue for queue in queues if queue.name not in taken)
-
-
-async def _rebuild_bindings(wanted: WantedQueue, connection: Connection) -> None:
-    """Binding again does not revive a dead one. A spare routes while each is made anew."""
-    for binding in wanted.source.topology.bindings:
-        spare = replace(binding, arguments={**binding.arguments, "x-moorline-spare": wanted.id})
-        await connection.declare(Topology(bindings=(spare,)))
-        await connection.unbind(binding)
-        await connection.declare(Topology(bindings=(binding,)))
-        await connection.unbind(spare)
+    async def _rebuild_bindings(self, connection: Connection) -> None:
+        """Binding again does not revive a dead binding. A spare routes while each is made anew."""
+        for binding in self.source.topology.bindings:
+            spare = replace(binding, arguments={**binding.arguments, **self._spare})
+            await connection.declare(Topology(bindings=(spare,)))
+            await connection.unbind(binding)
+            await connection.declare(Topology(bindings=(binding,)))
+            await connection.unbind(spare)

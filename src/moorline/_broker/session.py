@@ -57,8 +57,8 @@ class Session:
         )
         self.publishing.on_unblocked = self._pump
         self.publishing.on_silent = self.consuming.on_silent = self._leave
-        self.publishing.monitor.sample = self._sample_publishers
-        self.consuming.monitor.sample = self._sample_consumers
+        self.publishing.monitor.before_tick = self._sample_publishers
+        self.consuming.monitor.before_tick = self._tick_consumers
         self.consuming.monitor.queue_to_probe = self._queue_to_probe
         # Or replies would wait on its silence only after the callers had waited out their own.
         self.publishing.monitor.queue_to_probe = lambda: (
@@ -159,9 +159,7 @@ class Session:
     ) -> Consumer:
         """The session holds it until it is closed, whether or not anybody else does."""
         self.check_open()
-        consumer = Consumer(
-            self.consuming, self._reconciler, source, deliver, prefetch, consumer_timeout
-        )
+        consumer = Consumer(self._reconciler, source, deliver, prefetch, consumer_timeout)
         self._consumers = [*self._live_consumers(), consumer]
         consumer.start(self.supervisor)
         return consumer
@@ -169,7 +167,7 @@ class Session:
     def lease(self, source: QueueSpec) -> Consumer:
         """Keep an empty queue from expiring. At the close, it goes before the consumers."""
         self.check_open()
-        lease = Consumer(self.consuming, self._reconciler, source, _acknowledge, 1)
+        lease = Consumer(self._reconciler, source, lambda each: each.receiver.ack(each.tag), 1)
         self._leases = [*(each for each in self._leases if not each.ended), lease]
         lease.start(self.supervisor)
         return lease
@@ -260,6 +258,8 @@ class Session:
                 await self._connections.stop()
 
     async def _close_consumers(self) -> None:
+        # Or a check of a watcher's queue could declare its lease again.
+        await asyncio.gather(*(each.stop_recovering() for each in self._live_consumers()))
         for group in (self._leases, self._consumers):
             await asyncio.gather(*(each.close() for each in group if not each.ended))
 
@@ -274,7 +274,7 @@ class Session:
             publisher.sample()
         return self.counters.confirmed
 
-    def _sample_consumers(self) -> int:
+    def _tick_consumers(self) -> int:
         self._reconciler.tick()
         return sum(each.received for each in self._consumers)
 
@@ -289,7 +289,3 @@ class Session:
     def _pump(self) -> None:
         for publisher, _ in list(self._publishers.values()):
             publisher.pump()
-
-
-def _acknowledge(delivery: Delivery) -> None:
-    delivery.receiver.ack(delivery.tag)

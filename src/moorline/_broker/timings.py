@@ -1,4 +1,4 @@
-"""Every time by which the liveness machine and the reconciler go."""
+"""The times by which the liveness machine and the reconciler go."""
 
 import random
 from dataclasses import dataclass, replace

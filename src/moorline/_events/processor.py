@@ -23,7 +23,7 @@ from moorline._handling.context import Context
 from moorline._handling.dedup import DedupCache
 from moorline._handling.handoff import Handoff
 from moorline._handling.isolation import REFUSAL
-from moorline._handling.once import NotRun, Terms
+from moorline._handling.once import ClaimSpec, NotRun
 from moorline._handling.pipeline import Invocation, Outcome, Pipeline, WorkerContext
 from moorline._handling.quarantine import (
     SUSPECT,
@@ -93,8 +93,8 @@ class EventProcessor(Pipeline[EventJob]):
             worker.session, worker.acknowledger, worker.presence, self.source.queue
         )
         self._retry_destinations: dict[int, Destination] = {}
-        worker.acknowledger.backstopped.add(self.source.queue)
-        quarantine.takers[self.source.queue] = lambda each: self.deliver(each, quarantined=True)
+        worker.acknowledger.dead_lettering.add(self.source.queue)
+        quarantine.deliver_to[self.source.queue] = lambda each: self.deliver(each, quarantined=True)
 
     def consume(self, group: ConsumerGroup) -> None:
         timeout, fill = (
@@ -217,10 +217,10 @@ class EventProcessor(Pipeline[EventJob]):
             redelivered=bool(job.delivery.redeliveries or header.may_be_copy(message.headers)),
         )
 
-    def _inbox_terms(self, job: EventJob) -> Terms:
+    def _claim_spec(self, job: EventJob) -> ClaimSpec:
         name, id = job.event.name, job.event.id
         identity = None if id is None else repr((self.source.queue, name, id))
-        return Terms(identity, True, lambda: job.delivery.live)
+        return ClaimSpec(identity, True, lambda: job.delivery.live)
 
     def _conclude(self, job: EventJob, result: object, error: BaseException | None) -> bytes | None:
         if error is None:

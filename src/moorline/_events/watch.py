@@ -62,6 +62,8 @@ class Watch:
 
     async def __aexit__(self, *exc_info: object) -> None:
         try:
+            if self._consumer is not None:  # or its next check could declare the lease again
+                await self._consumer.stop_recovering()
             if self._lease is not None:
                 await self._lease.close()
         finally:

@@ -86,7 +86,7 @@ def _copy_aside(queue: str, origin: str, delivery: Delivery, headers: dict[str, 
 class Acknowledger:
     def __init__(self, session: Session, service: str) -> None:
         self.dead_letters = declarations.dead_letters(service)
-        self.backstopped: set[str] = set()  # queues from which the broker can dead-letter too
+        self.dead_lettering: set[str] = set()  # queues from which the broker can dead-letter too
         self._session = session
         self._dead_letter_destination = queue_destination(self.dead_letters)
         self._withheld: list[Delivery] = []
@@ -197,11 +197,13 @@ class Acknowledger:
         *,
         expiration: int | None = None,
     ) -> None:
-        """Move it to the queue that ``route`` is named after, with a record of where it was."""
+        """Move it to the queue that ``destination`` names, with a record of where it was."""
         copy = replace(
             _copy_aside(destination.name, origin, job.delivery, headers), expiration=expiration
         )
-        self.move(job, destination, copy, then, backstop=origin in self.backstopped)
+        self.move(
+            job, destination, copy, then, broker_can_dead_letter=origin in self.dead_lettering
+        )
 
     def move(
         self,
@@ -211,7 +213,7 @@ class Acknowledger:
         then: Then | None = None,
         *,
         resend: bool = True,
-        backstop: bool = False,
+        broker_can_dead_letter: bool = False,
     ) -> None:
         """Keeps trying while the original is in hand. ``then`` hears whether it was moved."""
         session = self._session
@@ -248,7 +250,7 @@ class Acknowledger:
                 log.error("a dead letter goes without its own headers: %s", error)
                 copy.headers = {k: v for k, v in (copy.headers or {}).items() if header.is_ours(k)}
                 send()
-            elif unfit and backstop:
+            elif unfit and broker_can_dead_letter:
                 log.error("leaving a message to the broker's dead-lettering: %s", error)
                 job.delivery.receiver.reject(job.delivery.tag)
                 finish(True)

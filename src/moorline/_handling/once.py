@@ -1,4 +1,4 @@
-"""What a worker asks of an inbox, in terms that need no database library."""
+"""What a worker asks of an inbox, in spec that need no database library."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ class NotRun(Enum):
 
 
 @dataclass(frozen=True, slots=True)
-class Terms:
+class ClaimSpec:
     id: str | None  # without one, it has no copies that could be recognised
     rerunnable: bool
     wanted: Callable[[], bool]
@@ -30,7 +30,7 @@ class Terms:
 class Work:
     """A handler that takes the inbox's transaction is called by the inbox. Others are ``run``."""
 
-    terms: Terms
+    spec: ClaimSpec
     handler: Signature
     arguments: dict[str, Any]
     run: Callable[[], Awaitable[Any]]

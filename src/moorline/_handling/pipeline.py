@@ -17,9 +17,9 @@ from moorline._broker.session import Session
 from moorline._handling.acknowledger import Acknowledger
 from moorline._handling.context import Context
 from moorline._handling.isolation import Isolation
-from moorline._handling.once import InboxProtocol, NotRun, Terms, Work
+from moorline._handling.once import ClaimSpec, InboxProtocol, NotRun, Work
 from moorline._handling.presence import Presence
-from moorline._handling.runner import Runner
+from moorline._handling.runner import HandlerRunner
 from moorline._handling.scheduler import Job, Scheduler
 from moorline._handling.signature import Signature
 
@@ -29,7 +29,7 @@ class WorkerContext:
     """What a worker's pipelines share."""
 
     session: Session
-    runner: Runner
+    runner: HandlerRunner
     acknowledger: Acknowledger
     isolation: Isolation
     presence: Presence
@@ -83,7 +83,7 @@ class Pipeline(ABC, Generic[J]):
     def _context(self, job: J) -> Context: ...
 
     @abstractmethod
-    def _inbox_terms(self, job: J) -> Terms: ...
+    def _claim_spec(self, job: J) -> ClaimSpec: ...
 
     @abstractmethod
     def _conclude(self, job: J, result: object, error: BaseException | None) -> bytes | None:
@@ -160,7 +160,7 @@ class Pipeline(ABC, Generic[J]):
 
     def _claim(self, inbox: InboxProtocol, next: Next[J], job: J) -> Awaitable[Outcome]:
         run, conclude = partial(next, job), partial(self._conclude, job)
-        return inbox.once(Work(self._inbox_terms(job), job.handler, job.arguments, run, conclude))
+        return inbox.once(Work(self._claim_spec(job), job.handler, job.arguments, run, conclude))
 
     async def _call_handler(self, job: J) -> Outcome:
         call = partial(job.handler.function, **job.arguments)

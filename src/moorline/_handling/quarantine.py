@@ -39,7 +39,7 @@ class Quarantine:
         self.source = QueueSpec(
             queue.name, Topology(queues=(acknowledger.dead_letters, queue)), probe=True
         )
-        self.takers: dict[str, Callable[[Delivery], None]] = {}  # by the queue of origin
+        self.deliver_to: dict[str, Callable[[Delivery], None]] = {}  # by the queue of origin
         self._destination = queue_destination(queue)
         self._acknowledger = acknowledger
 
@@ -51,8 +51,8 @@ class Quarantine:
         if origin is None or origin == self.source.queue:
             reason = "it was in quarantine, and does not say which queue it came from"
             self._acknowledger.dead_letter(Job(delivery), self.source.queue, reason)
-        elif origin in self.takers:
-            self.takers[origin](delivery)
+        elif origin in self.deliver_to:
+            self.deliver_to[origin](delivery)
         else:  # another version of the service reads that queue
             stays = {header.QUARANTINED: 1 + (returns_in_quarantine(delivery, True) or 0)}
             self._acknowledger.put_back(Job(delivery), origin, stays)

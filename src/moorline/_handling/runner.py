@@ -23,7 +23,7 @@ class NotStarted(Exception):
     """Raised in place of running a handler, with the reason as its argument."""
 
 
-class Runner:
+class HandlerRunner:
     def __init__(self, name: str, counters: Counters) -> None:
         self._threads = ThreadPool(name)
         self._counters = counters

@@ -24,7 +24,7 @@ from moorline._errors import MoorlineError, OutcomeUnknown, OutcomeUnknownTimeou
 from moorline._handling.compression import expanded
 from moorline._rpc import filler, wire
 from moorline._rpc.format import RpcFormat
-from moorline._rpc.resend import LOOK_INTERVAL, CallResend
+from moorline._rpc.resend import TICK, CallResend
 from moorline._transport.interface import Delivery, Fault, Message
 
 log = logging.getLogger("moorline")
@@ -165,7 +165,7 @@ class Caller:
 
     async def _resend_stuck(self) -> None:
         while True:
-            await asyncio.sleep(LOOK_INTERVAL)
+            await asyncio.sleep(TICK)
             doubts: dict[str, list[tuple[int, CallResend]]] = {}
             priorities: Counter[str] = Counter()  # by service
             recovering = self._session.consuming.liveness.is_recovering
@@ -174,7 +174,7 @@ class Caller:
                     resending = call.resending = call.resending or CallResend()
                     if resending.is_lost:
                         call.fail(OutcomeUnknown(f"no worker has {call.label} now: {call.note}"))
-                    elif resending.look():
+                    elif resending.tick():
                         priorities |= Counter({call.service: resending.priority_needed(recovering)})
                         self._resend(call)
                     elif resending.in_doubt:

@@ -97,13 +97,13 @@ class RequestReceiver(ABC):
     def add_queue(self, source: QueueSpec, quarantine: Quarantine | None) -> RequestQueue:
         self._queues.append(queue := RequestQueue(source, quarantine))
         if quarantine is not None:
-            quarantine.takers[source.queue] = partial(self.deliver, queue, quarantined=True)
+            quarantine.deliver_to[source.queue] = partial(self.deliver, queue, quarantined=True)
         return queue
 
     def deliver(self, queue: RequestQueue, delivery: Delivery, quarantined: bool = False) -> None:
         if delivery.message.type == filler.FILLER:
             if priority := filler.priority_in(delivery.message):
-                self._session.consuming.liveness.alarm(priority)
+                self._session.consuming.liveness.note_silence(priority)
             self._acknowledger.ack(delivery)
             return
         try:

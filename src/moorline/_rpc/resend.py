@@ -10,12 +10,12 @@ from dataclasses import dataclass
 
 #: A worker reports progress this often, on the calls that it held at the last report too.
 PROGRESS_INTERVAL = 1.5
-#: A caller looks at its calls this often.
-LOOK_INTERVAL = 1.0
+#: A caller goes through its calls this often.
+TICK = 1.0
 
-_LOOKS = 4  # more than the longest that a worker holds a call without a report
+_TICKS = 4  # more than the longest that a worker holds a call without a report
 _QUICK_ASKS = 5  # each may go to a stale consumer again
-_PATIENT_LOOKS = 20  # time for a worker to come back from a lost node, or for a new one to start
+_PATIENT_TICKS = 20  # time for a worker to come back from a lost node, or for a new one to start
 
 
 @dataclass(slots=True)
@@ -30,12 +30,12 @@ class CallResend:
     @property
     def is_lost(self) -> bool:
         """Whether the worker that may have it has been silent for too long since a refusal."""
-        return self._since_refusal >= _PATIENT_LOOKS
+        return self._since_refusal >= _PATIENT_TICKS
 
     @property
     def in_doubt(self) -> bool:
         """Whether it is time to find out if it has left the queue."""
-        return not self.taken and (self._asked > 0 or self._quiet >= _LOOKS)
+        return not self.taken and (self._asked > 0 or self._quiet >= _TICKS)
 
     def priority_needed(self, recovering: bool) -> int:
         """For the workers' consumers. Each copy that vanishes shows a stale one that is as high.
@@ -47,12 +47,12 @@ class CallResend:
     def saw_taken(self) -> None:
         self.taken, self._quiet = True, 0
 
-    def look(self) -> bool:
+    def tick(self) -> bool:
         """True if it is to be sent again now."""
         self._quiet += 1
         self._since_refusal += self.refused
-        looks = _PATIENT_LOOKS if self.quarantined else _LOOKS
-        if not self.taken or self._quiet < looks * 2 ** max(0, self._asked - _QUICK_ASKS):
+        ticks = _PATIENT_TICKS if self.quarantined else _TICKS
+        if not self.taken or self._quiet < ticks * 2 ** max(0, self._asked - _QUICK_ASKS):
             return False
         self.taken, self._quiet, self._asked = False, 0, self._asked + 1
         return True

@@ -15,7 +15,7 @@ from moorline._handling.consumer_group import ConsumerGroup
 from moorline._handling.context import Context
 from moorline._handling.handoff import Handoff
 from moorline._handling.isolation import REFUSAL
-from moorline._handling.once import NotRun, Terms
+from moorline._handling.once import ClaimSpec, NotRun
 from moorline._handling.pipeline import Outcome, Pipeline, WorkerContext
 from moorline._handling.quarantine import Quarantine
 from moorline._handling.service import Service
@@ -153,10 +153,10 @@ class RpcServer(Pipeline[RequestJob], RequestReceiver):
             return False
         return not self._acks_first(job) or self.begin(job)
 
-    def _inbox_terms(self, job: RequestJob) -> Terms:
+    def _claim_spec(self, job: RequestJob) -> ClaimSpec:
         now, source = self._session.loop.time, job.queue.source
         shared = job.id is not None and not source.private
-        return Terms(
+        return ClaimSpec(
             repr((source.queue, job.id)) if shared else None,
             job.method.idempotent,
             lambda: now() < job.deadline and (job.begun or job.delivery.live),

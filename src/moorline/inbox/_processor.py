@@ -20,8 +20,8 @@ from moorline._broker.session import Session
 from moorline._core.ids import new_id
 from moorline._database.engines import Target
 from moorline._errors import DatabaseError, MoorlineError
-from moorline._handling.once import NotRun, Terms, Work
-from moorline._handling.runner import NotStarted, Runner
+from moorline._handling.once import ClaimSpec, NotRun, Work
+from moorline._handling.runner import HandlerRunner, NotStarted
 from moorline._handling.signature import Signature
 from moorline._threads.queries import Queries
 from moorline.inbox import _store
@@ -40,7 +40,11 @@ _KEEP_PAST_DEADLINE = 600.0
 
 class InboxProcessor:
     def __init__(
-        self, inbox: Inbox | Target, session: Session, runner: Runner, handlers: Iterable[Signature]
+        self,
+        inbox: Inbox | Target,
+        session: Session,
+        runner: HandlerRunner,
+        handlers: Iterable[Signature],
     ) -> None:
         self._given = inbox
         self._session = session
@@ -87,34 +91,34 @@ class InboxProcessor:
 
     async def once(self, work: Work) -> bytes | NotRun | None:
         """The outcome of this run or an earlier one. It waits out a busy claim or an outage."""
-        claim = self._claim(work.terms)
+        claim = self._claim(work.spec)
         try:
             return await self._persist(work, claim)
         finally:
             self._note(claim, None)
 
-    def _claim(self, terms: Terms) -> Claim:
-        identity = new_id() if terms.id is None else terms.id
+    def _claim(self, spec: ClaimSpec) -> Claim:
+        identity = new_id() if spec.id is None else spec.id
         retention = self._inbox.retention
-        keep = retention if terms.time_left is None else terms.time_left + _KEEP_PAST_DEADLINE
+        keep = retention if spec.time_left is None else spec.time_left + _KEEP_PAST_DEADLINE
         return Claim(
             hashlib.sha256(identity.encode(errors="backslashreplace")).hexdigest(),
             self._lease.worker,
             new_id(),
-            0 if terms.id is None else keep,
+            0 if spec.id is None else keep,
             self._lease.is_steady,
             # All copies have one timestamp, so they agree on this however wrong its clock was.
-            kept_until=0 if terms.sent_at is None else int((terms.sent_at + retention) * 1000),
-            doubtful=terms.repeated and not terms.rerunnable and terms.sent_at is not None,
+            kept_until=0 if spec.sent_at is None else int((spec.sent_at + retention) * 1000),
+            doubtful=spec.repeated and not spec.rerunnable and spec.sent_at is not None,
         )
 
     async def _persist(self, work: Work, claim: Claim) -> bytes | NotRun | None:
         backoff, in_doubt = Backoff(), False
         transactional = work.handler.transaction_parameter is not None
-        while work.terms.wanted():
+        while work.spec.wanted():
             try:
                 async with self._transactions if transactional else nullcontext():
-                    if work.terms.wanted():
+                    if work.spec.wanted():
                         return await self._attempt(work, claim, transactional)
                     break
             except NotStarted as not_started:
@@ -124,9 +128,7 @@ class InboxProcessor:
                 in_doubt = True  # the claim may have been committed all the same
             elif why is NotRun.BUSY:
                 self._note(claim, None)
-                in_doubt |= (
-                    transactional and not work.terms.rerunnable
-                )  # it is claimed in two steps
+                in_doubt |= transactional and not work.spec.rerunnable  # it is claimed in two steps
             else:
                 self._session.counters.duplicates += isinstance(why, bytes)
                 found: bytes | NotRun = why
@@ -137,14 +139,14 @@ class InboxProcessor:
         return NotRun.UNWANTED
 
     async def _attempt(self, work: Work, claim: Claim, transactional: bool) -> bytes | None:
-        if not (transactional and work.terms.rerunnable):
+        if not (transactional and work.spec.rerunnable):
             try:
-                found = await self._ask(_store.take, claim, work.terms.rerunnable)
+                found = await self._ask(_store.take, claim, work.spec.rerunnable)
             except DatabaseError as error:
                 raise NotStarted(error) from None
             if found is not None:
                 raise NotStarted(found)
-            if not work.terms.wanted():  # the claim took long, or this process was paused
+            if not work.spec.wanted():  # the claim took long, or this process was paused
                 await self._record(claim, None)
                 raise NotStarted(NotRun.BUSY)
         if transactional:
@@ -178,7 +180,7 @@ class InboxProcessor:
         if (failure := work.conclude(None, error)) is None:
             return await self._record(claim, None)  # the database may have committed the claim
         backoff = Backoff()
-        while work.terms.wanted():  # only the database knows whether a failed commit went through
+        while work.spec.wanted():  # only the database knows whether a failed commit went through
             try:
                 return await self._ask(_store.finish_failed, claim, failure)
             except DatabaseError as trouble:

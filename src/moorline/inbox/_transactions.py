@@ -58,11 +58,11 @@ class Transaction:
         if _store.try_lock(db, self._claim):
             # A doubtful claim was committed, and so vouched for, before this transaction.
             found = _store.take(
-                db, replace(self._claim, doubtful=False), self._work.terms.rerunnable
+                db, replace(self._claim, doubtful=False), self._work.spec.rerunnable
             )
         if isinstance(found, bytes | NotRun):
             raise NotStarted(found)
-        if not self._work.terms.wanted():  # the claim took long, or this process was paused
+        if not self._work.spec.wanted():  # the claim took long, or this process was paused
             raise NotStarted(NotRun.BUSY)
         self._checkpoint(db, "SAVEPOINT")
         self._started = True
