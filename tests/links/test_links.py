@@ -138,7 +138,7 @@ async def test_followed_bindings_come_and_go_with_no_gap_for_the_others(
         await eventually(lambda: bound() == {"steady"})
         passing = await Sink.on(far, "passing.*", "other", queue="passing")
         await eventually(lambda: after_more_traffic({"steady", "passing.*", "other"}))
-        await passing.subscription.close()
+        await passing.consumer.close()
         async with Raw(far_url).connection() as connection:
             await connection.unbind(Binding("x", "passing", "other"))
         await eventually(lambda: after_more_traffic({"steady", "passing.*"}))

@@ -119,16 +119,18 @@ class WantedQueue:
             schedule.succeeded(self._now())
 
     async def _repair(self, check: Check, connection: Connection, receiver: Receiver) -> None:
-        """A consumed queue is never declared here, which would leave it without its consumer."""
+        """A queue that is missing is not declared here, which would leave it with no consumer."""
         topology = replace(self.source.topology, queues=())
         if check is Check.REBUILD or (check is Check.ROUTINE and self._schedule.is_quiet):
             await self._check_consumer(check, connection, receiver)
         try:
             if check is Check.REBUILD:
                 await self._rebuild_bindings(connection)
+            elif check is Check.DECLARE:  # it was just consumed, but may have other arguments now
+                own = (q for q in self.source.topology.queues if q.name == self.source.queue)
+                await connection.declare(replace(topology, queues=tuple(own)))
             elif topology.bindings:
-                exchanges = topology.exchanges if check is Check.DECLARE else ()
-                await connection.declare(replace(topology, exchanges=exchanges))
+                await connection.declare(replace(topology, exchanges=()))
         except NotFound:
             await self._check_consumer(check, connection, receiver)
             await connection.declare(topology)

@@ -7,7 +7,7 @@ from moorline._broker.timings import BURST, Timings
 
 
 class Check(Enum):
-    DECLARE = auto()  # the exchanges and bindings, which a consumer that resumed did not wait for
+    DECLARE = auto()  # all of it, which a consumer that resumed after a loss did not wait for
     REBUILD = auto()  # the bindings, which a dead node's clean-up may have left listed but dead
     ROUTINE = auto()  # bind again, and inspect the queue if it is quiet
 
