@@ -101,6 +101,7 @@ class Liveness:
         """It has a new channel."""
         operation.opened_at, operation.proven, operation.channel_silence = self._now, False, 0.0
         operation.window = 1 if self.is_recovering else WINDOW
+        operation.was_waiting |= self.is_recovering  # so its short wait is rounded down to a tick
 
     def tick(
         self, operations: Iterable[Operation], traffic: int, *, blocked: bool, can_probe: bool
