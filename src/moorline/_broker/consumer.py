@@ -10,7 +10,6 @@ import math
 from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from datetime import UTC, datetime, timedelta
-from typing import Any
 
 from moorline._broker import supervisor
 from moorline._broker.backoff import Backoff
@@ -199,13 +198,11 @@ class Consumer:
     async def _keep_priority(self, connection: Connection, receiver: Receiver) -> None:
         """Until the receiver ends. One left above the other workers would get all the work."""
         auto_delete = any(queue.auto_delete for queue in self.source.topology.queues)
+        monitor = self._connector.monitor
+        receiver.closed.add_done_callback(lambda _: monitor.wake_consumers())
         while not receiver.closed.done() and not self.source.private:
             if self._priority == self._due_priority(connection):
-                either: list[asyncio.Future[Any]] = [
-                    receiver.closed,
-                    self._connector.monitor.priority_changed,
-                ]
-                await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
+                await monitor.consumers_woken.wait()
             elif auto_delete and not await self._has_other_consumers(connection):
                 # The queue would go with its last consumer.
                 pause = self._connector.liveness.timings.recovery

@@ -19,7 +19,7 @@ class Monitor:
         #: Brings the operations up to date, and returns how many messages have passed so far.
         self.before_tick: Callable[[], int] = lambda: 0
         self.queue_to_probe: Callable[[], str | None] = lambda: None
-        self.priority_changed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self.consumers_woken = asyncio.Event()  # to compare their priority with the machine's
         self._liveness = liveness
         self._owner = owner
         self._messages = self._priority = 0
@@ -62,8 +62,11 @@ class Monitor:
             self._probes.pop().cancel()
         if self._priority != liveness.priority:
             self._priority = liveness.priority
-            self.priority_changed.set_result(None)
-            self.priority_changed = asyncio.get_running_loop().create_future()
+            self.wake_consumers()
+
+    def wake_consumers(self) -> None:
+        self.consumers_woken.set()
+        self.consumers_woken.clear()
 
 
 async def _probe(connection: Connection, queue: str, probe: Operation) -> None:
