@@ -19,7 +19,7 @@ from moorline._cli.commands import link as link_commands
 from moorline._cli.doctor.cluster import of_queues
 from moorline._handling.dead_letters.order import Held, arrange, places
 from moorline._handling.dead_letters.reader import Reader
-from moorline._transport.interface import Message, Queue, QueueState, Unencodable
+from moorline._transport.interface import Fault, Message, Queue, QueueState, Unencodable
 from moorline._transport.memory import MemoryConnection, MemoryReceiver, MemorySender
 from moorline.testing import MemoryBroker, eventually
 from tests.support.matrix import AMQP10, any_url  # noqa: F401
@@ -369,3 +369,19 @@ async def test_readings_that_are_interrupted_lose_nothing(dead, raw, connect, mo
         await bus.close()
     assert [each.id for each in await dead.list()] == [f"id{n}" for n in range(10)]
     assert await dead.count() == 10
+
+
+async def test_a_reader_waits_for_a_lock_queue_that_another_is_still_creating(
+    dead, raw, monkeypatch
+):
+    """RabbitMQ lists a new quorum queue a moment before it can be consumed."""
+    consume, failures = MemoryReceiver.consume, [Fault("failed consuming: noproc")]
+
+    async def failing_once(self, *arguments, **options):
+        if failures and self.address.startswith("moorline.lock."):
+            raise failures.pop()
+        await consume(self, *arguments, **options)
+
+    monkeypatch.setattr(MemoryReceiver, "consume", failing_once)
+    await bury(raw, 0)
+    assert (bodies(await dead.list()), failures) == ([b"0"], [])

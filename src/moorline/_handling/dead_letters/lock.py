@@ -12,7 +12,15 @@ from contextlib import asynccontextmanager, suppress
 from moorline._broker import declarations
 from moorline._broker.connector import OPERATION_TIMEOUT
 from moorline._errors import NotSentTimeout
-from moorline._transport.interface import Connection, NotFound, Queue, Receiver, Refused, Topology
+from moorline._transport.interface import (
+    Connection,
+    Fault,
+    NotFound,
+    Queue,
+    Receiver,
+    Refused,
+    Topology,
+)
 
 _IDLE_EXPIRY = 600.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5
@@ -48,10 +56,12 @@ async def _try_lock(connection: Connection, lock: Queue) -> Receiver | None:
             await connection.declare(Topology(queues=(lock,)))
         receiver, alone = await connection.receiver(lock.name), False
         try:
-            with suppress(NotFound):  # it has just expired
-                await receiver.consume(lambda _: None, 1)
-                await receiver.get()  # RabbitMQ answers a consumer before the queue knows of it
-                alone = (await connection.inspect(lock.name)).consumers == 1
+            await receiver.consume(lambda _: None, 1)
+            await receiver.get()  # RabbitMQ answers a consumer before the queue knows of it
+            alone = (await connection.inspect(lock.name)).consumers == 1
+        except Fault as fault:  # it has just expired, or another reader is still creating it
+            if isinstance(fault, Refused) or connection.closed.done():
+                raise
         finally:
             if not alone:
                 receiver.abandon()
