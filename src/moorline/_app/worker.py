@@ -9,10 +9,10 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 from moorline._broker import supervisor
-from moorline._broker.connector import CLOSE_TIMEOUT
 from moorline._broker.session import Session
 from moorline._core.numbers import seconds
 from moorline._core.topics import check_name
+from moorline._core.waiting import CLOSE_TIMEOUT
 from moorline._errors import ConfigError
 from moorline._events.format import EventFormat
 from moorline._events.processor import EventProcessor
@@ -210,17 +210,16 @@ class Worker:
             pipeline.drop_lost()
 
     async def _drain(self) -> None:
-        deadline = self._session.loop.time() + self._grace
+        now = self._session.loop.time
+        deadline = now() + self._grace
         try:
             for pipeline in self._pipelines:
                 pipeline.scheduler.pause()
             await self._consumers.cancel()
             for pipeline in self._pipelines:
                 pipeline.hand_back_all()
-            await self._wait_handlers(deadline - self._session.loop.time())
-            await self._acknowledger.wait_idle(
-                max(deadline, self._session.loop.time() + CLOSE_TIMEOUT)
-            )
+            await self._wait_handlers(deadline - now())
+            await self._acknowledger.wait_idle(max(deadline - now(), CLOSE_TIMEOUT))
         finally:
             if unfinished := self._handlers():
                 log.warning(

@@ -15,23 +15,17 @@ from moorline._broker.liveness import Liveness
 from moorline._broker.monitor import Monitor
 from moorline._broker.nodes import Nodes
 from moorline._broker.supervisor import Supervisor
-from moorline._broker.timeouts import loop_timeout
 from moorline._broker.timings import Timings
 from moorline._core.health import Counters
 from moorline._core.settings import Settings, Unreadable
 from moorline._core.url import Host
+from moorline._core.waiting import CLOSE_TIMEOUT, Condition, at_most, loop_timeout
 from moorline._errors import ConfigError, NotSentTimeout
 from moorline._threads.detached import Detached
 from moorline._transport import dialler
 from moorline._transport.interface import Connection, Fault, Refused, Silence
 
 log = logging.getLogger("moorline")
-
-#: How long one declare, consume or channel opening may take before it is tried afresh.
-OPERATION_TIMEOUT = 10.0
-
-#: How long each step of saying goodbye may take.
-CLOSE_TIMEOUT = 1.0
 
 _REFUSED_PAUSE = 5.0  # between tries that nobody waits for, by which health recovers
 _REPLACING = 2.0  # how long a file may be unreadable before that counts as a mistake
@@ -64,7 +58,7 @@ class Connector:
         self._counters = counters
         self._now = asyncio.get_running_loop().time
         self._task: asyncio.Task[None] | None = None
-        self._changed = asyncio.Event()
+        self._changed = Condition()
         self._asked = asyncio.Event()
         self._failures: dict[Host, str] = {}
         self._held_up = 0.0  # seconds for which the loop stood still while dialling
@@ -127,7 +121,7 @@ class Connector:
             if found is not None:
                 await self._use(*found)
             else:
-                self._announce()
+                self._changed.notify()
                 if self._refused and await self._wait_asked():
                     continue
                 self._log_outage("no %s connection: %s; still trying", self.role, self.trouble)
@@ -135,9 +129,8 @@ class Connector:
 
     async def _wait_asked(self) -> bool:
         self._asked.clear()
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_REFUSED_PAUSE):
-                await self._asked.wait()
+        async with at_most(_REFUSED_PAUSE):
+            await self._asked.wait()
         return self._asked.is_set()
 
     async def _dial_round(self) -> tuple[Host, Connection] | None:
@@ -183,7 +176,7 @@ class Connector:
         log.log(level, "%s connection %s, to %s", self.role, verb, self.address)
         self._has_worked, self._refused, self._outage_logged = True, False, False
         self._failures.clear()
-        self._announce()
+        self._changed.notify()
         fault = None
         try:
             fault = await asyncio.shield(connection.closed)
@@ -212,9 +205,5 @@ class Connector:
             log.warning(text, *arguments)
 
     def _unblocked(self) -> None:
-        self._announce()
+        self._changed.notify()
         self.on_unblocked()
-
-    def _announce(self) -> None:
-        self._changed.set()
-        self._changed.clear()

@@ -13,10 +13,10 @@ from datetime import UTC, datetime, timedelta
 
 from moorline._broker import supervisor
 from moorline._broker.backoff import Backoff
-from moorline._broker.connector import CLOSE_TIMEOUT, OPERATION_TIMEOUT
 from moorline._broker.liveness import Operation
 from moorline._broker.queue_spec import QueueSpec
 from moorline._broker.reconciler import Reconciler, WantedQueue
+from moorline._core.waiting import CLOSE_TIMEOUT, OPERATION_TIMEOUT, at_most
 from moorline._errors import ConfigError
 from moorline._transport.interface import (
     Cancelled,
@@ -120,9 +120,8 @@ class Consumer:
         await self.stop_recovering()
         self._trouble = "stopping"
         if self.receiver is not None:
-            with suppress(Fault, TimeoutError):
-                async with self.quiesce(), asyncio.timeout(CLOSE_TIMEOUT):
-                    await self.receiver.cancel()
+            async with self.quiesce(), at_most(CLOSE_TIMEOUT, Fault):
+                await self.receiver.cancel()
 
     async def close(self) -> None:
         """Give back what is not settled. A private queue that cannot be deleted now will expire."""
@@ -131,13 +130,12 @@ class Consumer:
         self.on_ended()
         if not self._started.is_set():
             self._refuse("it was closed")
-        with suppress(Fault, TimeoutError):
-            async with asyncio.timeout(CLOSE_TIMEOUT):
-                if self.receiver is not None:
-                    await self.receiver.close()
-                connection = self._connector.connection
-                if self.source.private and not self.source.keep and connection is not None:
-                    await connection.delete(self.source.queue)
+        async with at_most(CLOSE_TIMEOUT, Fault):
+            if self.receiver is not None:
+                await self.receiver.close()
+            connection = self._connector.connection
+            if self.source.private and not self.source.keep and connection is not None:
+                await connection.delete(self.source.queue)
 
     async def _keep_consuming(self) -> None:
         backoff, now = Backoff(), asyncio.get_running_loop().time
@@ -171,11 +169,10 @@ class Consumer:
 
     async def _wait_deleted(self, connection: Connection) -> None:
         """RabbitMQ drops a connection that consumes a half-deleted quorum queue."""
-        with suppress(Fault, TimeoutError):
-            async with asyncio.timeout(_DELETING):
-                while True:
-                    await connection.inspect(self.address)
-                    await asyncio.sleep(_DELETING_POLL)
+        async with at_most(_DELETING, Fault):
+            while True:
+                await connection.inspect(self.address)
+                await asyncio.sleep(_DELETING_POLL)
 
     async def _attach(self, connection: Connection) -> Receiver:
         again = self._started.is_set()
@@ -198,11 +195,11 @@ class Consumer:
     async def _keep_priority(self, connection: Connection, receiver: Receiver) -> None:
         """Until the receiver ends. One left above the other workers would get all the work."""
         auto_delete = any(queue.auto_delete for queue in self.source.topology.queues)
-        monitor = self._connector.monitor
-        receiver.closed.add_done_callback(lambda _: monitor.wake_consumers())
+        changed = self._connector.monitor.priority_changed
+        receiver.closed.add_done_callback(lambda _: changed.notify())
         while not receiver.closed.done() and not self.source.private:
             if self._priority == self._due_priority(connection):
-                await monitor.consumers_woken.wait()
+                await changed.wait()
             elif auto_delete and not await self._has_other_consumers(connection):
                 # The queue would go with its last consumer.
                 pause = self._connector.liveness.timings.recovery
@@ -211,9 +208,8 @@ class Consumer:
                 await self._consume_again(receiver, self._due_priority(connection))
 
     async def _has_other_consumers(self, connection: Connection) -> bool:
-        with suppress(Fault, TimeoutError):
-            async with asyncio.timeout(OPERATION_TIMEOUT):
-                return (await connection.inspect(self.address)).consumers > 1
+        async with at_most(OPERATION_TIMEOUT, Fault):
+            return (await connection.inspect(self.address)).consumers > 1
         return False
 
     async def _consume_again(self, receiver: Receiver, priority: int) -> None:

@@ -18,9 +18,10 @@ from contextlib import suppress
 
 from moorline._broker import supervisor
 from moorline._broker.backoff import LONGEST, Backoff
-from moorline._broker.connector import CLOSE_TIMEOUT, OPERATION_TIMEOUT, Connector
+from moorline._broker.connector import Connector
 from moorline._broker.liveness import Operation
 from moorline._core.ids import new_id
+from moorline._core.waiting import CLOSE_TIMEOUT, OPERATION_TIMEOUT, Condition, at_most
 from moorline._errors import ConfigError
 from moorline._transport.interface import (
     Binding,
@@ -57,7 +58,7 @@ class EventHold:
         self._marker: str | None = None  # one that the broker is known to have had
         self._settles_at = math.inf
         self._checked: Connection | None = None
-        self._changed = asyncio.Event()
+        self._changed = Condition()
         self._busy = asyncio.Lock()  # held through what must not be cut short
         self._task: asyncio.Task[None] | None = None
 
@@ -80,24 +81,22 @@ class EventHold:
         while self._wait and (self._checked is not connection or self.reason):
             if connection.closed.done():
                 raise Fault("the connection has closed")
-            with suppress(TimeoutError):
-                async with asyncio.timeout_at(self.until if self.reason else None):
-                    await self._changed.wait()
+            async with at_most(self.until - self._now() if self.reason else None):
+                await self._changed.wait()
 
     async def close(self) -> None:
         if self._task is None:
             return
-        with suppress(Fault, TimeoutError):
-            async with asyncio.timeout(0 if self._connector.trouble else CLOSE_TIMEOUT), self._busy:
-                await supervisor.stop(self._task)
-                if self._marker == self._own and (connection := self._connector.connection):
-                    await connection.unbind(_temporary(self._own).bindings[0])
+        async with at_most(0 if self._connector.trouble else CLOSE_TIMEOUT, Fault), self._busy:
+            await supervisor.stop(self._task)
+            if self._marker == self._own and (connection := self._connector.connection):
+                await connection.unbind(_temporary(self._own).bindings[0])
 
     async def _run(self) -> None:
         with suppress(ConfigError):  # which whoever uses the connection is told
             while True:
                 connection = await self._connector.wait_connected()
-                connection.closed.add_done_callback(lambda _: self._announce())
+                connection.closed.add_done_callback(lambda _: self._changed.notify())
                 if not connection.manages:  # its queues are not ours to declare again
                     self._release(connection)
                 await self._keep_markers(connection)
@@ -148,7 +147,7 @@ class EventHold:
             async with asyncio.timeout(OPERATION_TIMEOUT):
                 if self.reason and await _has(connection, _SETTLED.name):
                     self._settles_at = self.until = self._now()
-                    self._announce()
+                    self._changed.notify()
         async with asyncio.timeout(OPERATION_TIMEOUT):
             with suppress(Refused):
                 last = Binding(_TEMPORARY.name, _SETTLED.name, "", to_exchange=True)
@@ -163,11 +162,7 @@ class EventHold:
 
     def _release(self, connection: Connection) -> None:
         self._checked = connection
-        self._announce()
-
-    def _announce(self) -> None:
-        self._changed.set()
-        self._changed.clear()
+        self._changed.notify()
 
 
 def _temporary(name: str) -> Topology:

@@ -7,6 +7,7 @@ from functools import partial
 
 from moorline._broker.liveness import Action, Liveness, Operation
 from moorline._broker.supervisor import Supervisor
+from moorline._core.waiting import Condition
 from moorline._transport.interface import Connection, Fault, Silence
 
 _LOWEST_PRIORITY = -100
@@ -19,7 +20,7 @@ class Monitor:
         #: Brings the operations up to date, and returns how many messages have passed so far.
         self.before_tick: Callable[[], int] = lambda: 0
         self.queue_to_probe: Callable[[], str | None] = lambda: None
-        self.consumers_woken = asyncio.Event()  # to compare their priority with the machine's
+        self.priority_changed = Condition()
         self._liveness = liveness
         self._owner = owner
         self._messages = self._priority = 0
@@ -62,11 +63,7 @@ class Monitor:
             self._probes.pop().cancel()
         if self._priority != liveness.priority:
             self._priority = liveness.priority
-            self.wake_consumers()
-
-    def wake_consumers(self) -> None:
-        self.consumers_woken.set()
-        self.consumers_woken.clear()
+            self.priority_changed.notify()
 
 
 async def _probe(connection: Connection, queue: str, probe: Operation) -> None:

@@ -12,9 +12,9 @@ from collections import defaultdict
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import replace
 
-from moorline._broker.timeouts import loop_timeout
 from moorline._core.settings import Settings
 from moorline._core.url import Host
+from moorline._core.waiting import loop_timeout
 from moorline._threads.detached import Detached
 
 _REFRESH = 0.5  # how long to wait for the resolver, with its last answer at hand

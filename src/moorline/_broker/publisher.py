@@ -14,7 +14,6 @@ import asyncio
 import math
 import random
 from collections import OrderedDict
-from contextlib import suppress
 from functools import partial
 
 from moorline._broker import outgoing as decide
@@ -27,6 +26,7 @@ from moorline._broker.outgoing import Destination, Outgoing
 from moorline._broker.watcher_copies import WatcherCopies
 from moorline._core import header
 from moorline._core.health import Counters
+from moorline._core.waiting import Condition, at_most
 from moorline._errors import ConfigError, MoorlineError, NotSent
 from moorline._transport.interface import (
     Connection,
@@ -82,7 +82,7 @@ class Publisher:
         self._trouble: str | None = None
         self._held_back: str | None = None
         self._wake: asyncio.Future[None] = self._loop.create_future()
-        self._emptied = asyncio.Event()
+        self._emptied = Condition()
 
     def __len__(self) -> int:
         return len(self._pending)
@@ -116,7 +116,7 @@ class Publisher:
         if self._retrying and (timer := self._retrying.pop(outgoing, None)):
             timer.cancel()
         if not self._pending:
-            self._emptied.set()
+            self._emptied.notify()
         return True
 
     def is_unwritten(self, outgoing: Outgoing) -> bool:
@@ -157,9 +157,7 @@ class Publisher:
         confirms.unconfirmed, confirms.size = len(self._unconfirmed), self._unconfirmed_bytes
 
     async def wait_empty(self) -> None:
-        while self._pending:
-            self._emptied.clear()
-            await self._emptied.wait()
+        await self._emptied.wait_for(lambda: not self._pending)
 
     def close(self) -> None:
         """Fail whatever is left."""
@@ -237,10 +235,9 @@ class Publisher:
     async def _drain(self) -> bool:
         """Whether to change the sender now: all is confirmed, or is likely never to be."""
         if self._unconfirmed:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(_DRAIN_TIME):
-                    while self._unconfirmed and self._sender and not self._sender.closed.done():
-                        await self._next_wake()
+            async with at_most(_DRAIN_TIME):
+                while self._unconfirmed and self._sender and not self._sender.closed.done():
+                    await self._next_wake()
             self._wake_up()
         self._stale = False
         return not self._unconfirmed or self._liveness.is_recovering

@@ -15,10 +15,11 @@ from functools import partial
 from itertools import takewhile
 
 from moorline._broker import supervisor
-from moorline._broker.connector import CLOSE_TIMEOUT, OPERATION_TIMEOUT, Connector
+from moorline._broker.connector import Connector
 from moorline._broker.queue_spec import QueueSpec
 from moorline._broker.schedule import Check, Schedule
 from moorline._core.ids import new_id
+from moorline._core.waiting import CLOSE_TIMEOUT, OPERATION_TIMEOUT, at_most
 from moorline._transport.interface import Connection, Fault, NotFound, Queue, Receiver, Topology
 
 log = logging.getLogger("moorline")
@@ -84,9 +85,8 @@ class WantedQueue:
         """RabbitMQ 3.10 drops a connection that deletes a queue while it is being declared."""
         self._reconciler.queues.pop(self, None)
         try:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(CLOSE_TIMEOUT), self.lock:
-                    pass
+            async with at_most(CLOSE_TIMEOUT), self.lock:
+                pass
         finally:
             await self.detached()
 

@@ -13,7 +13,7 @@ from typing import Any
 
 from moorline import _json
 from moorline._broker import timings
-from moorline._broker.connector import CLOSE_TIMEOUT, Connector
+from moorline._broker.connector import Connector
 from moorline._broker.consumer import Consumer
 from moorline._broker.event_hold import EventHold
 from moorline._broker.outgoing import Destination, Outgoing
@@ -21,10 +21,10 @@ from moorline._broker.publisher import Publisher
 from moorline._broker.queue_spec import QueueSpec
 from moorline._broker.reconciler import Reconciler
 from moorline._broker.supervisor import Supervisor
-from moorline._broker.timeouts import loop_timeout
 from moorline._broker.watcher_copies import WatcherCopies
 from moorline._core.health import Counters, Health
 from moorline._core.settings import Settings
+from moorline._core.waiting import CLOSE_TIMEOUT, loop_timeout
 from moorline._errors import (
     BusClosed,
     ConfigError,

@@ -7,13 +7,13 @@ wrong here costs the copies, and says nothing about the bus's health or the node
 
 import asyncio
 from collections import deque
-from contextlib import suppress
 
 from msgspec.structs import replace
 
-from moorline._broker.connector import OPERATION_TIMEOUT, Connector
+from moorline._broker.connector import Connector
 from moorline._broker.supervisor import Supervisor
 from moorline._core import header
+from moorline._core.waiting import OPERATION_TIMEOUT, Condition, at_most
 from moorline._transport.interface import (
     Connection,
     Exchange,
@@ -44,7 +44,7 @@ class WatcherCopies:
         self._refused_on: Connection | None = None
         self._task: asyncio.Task[None] | None = None
         self._due = asyncio.Event()
-        self._changed = asyncio.Event()
+        self._changed = Condition()
         self._flushing = asyncio.Lock()
 
     def add(self, message: Message) -> None:
@@ -60,9 +60,8 @@ class WatcherCopies:
             messages, self._waiting, self._waiting_bytes = self._waiting, [], 0
             connection = self._connector.connection
             if messages and connection and connection.manages and connection != self._refused_on:
-                with suppress(Fault, TimeoutError):
-                    async with asyncio.timeout(OPERATION_TIMEOUT):
-                        await self._offer(connection, messages)
+                async with at_most(OPERATION_TIMEOUT, Fault):
+                    await self._offer(connection, messages)
 
     async def _run(self) -> None:
         while True:
@@ -76,8 +75,8 @@ class WatcherCopies:
             if self._sender is None or self._sender.closed.done():
                 await connection.declare(Topology((EXCHANGE,)))
                 self._sender = await connection.sender()
-                self._sender.on_room = self._changed.set
-                self._sender.closed.add_done_callback(lambda _: self._changed.set())
+                self._sender.on_room = self._changed.notify
+                self._sender.closed.add_done_callback(lambda _: self._changed.notify())
             if await self._send(self._sender, [PROBE], mandatory=True) != [Outcome.UNROUTABLE]:
                 await self._send(self._sender, list(map(_copy, messages)), mandatory=False)
         except BaseException as error:
@@ -95,7 +94,7 @@ class WatcherCopies:
 
         def done(verdict: Verdict) -> None:
             verdicts.append(verdict)
-            self._changed.set()
+            self._changed.notify()
 
         while len(verdicts) < len(messages):
             if sender.closed.done():
@@ -104,7 +103,6 @@ class WatcherCopies:
             if unsent and in_flight < _WINDOW and sender.send(unsent[0], mandatory, done):
                 unsent.popleft()
             else:
-                self._changed.clear()
                 await self._changed.wait()
         return verdicts
 

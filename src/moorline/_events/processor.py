@@ -4,7 +4,6 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import Callable, Hashable
-from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any
 
@@ -13,6 +12,7 @@ from moorline._broker.consumer import Consumer
 from moorline._broker.outgoing import Destination
 from moorline._core import header
 from moorline._core.topics import matches
+from moorline._core.waiting import at_most
 from moorline._errors import ConfigError
 from moorline._events import topology
 from moorline._events.format import Contents, EventFormat
@@ -272,10 +272,9 @@ class EventProcessor(Pipeline[EventJob]):
 
 async def _wait_full(consumer: Consumer) -> None:
     """An event that crosses a cancel would go back to the queue ahead of those in hand."""
-    with suppress(TimeoutError):
-        async with asyncio.timeout(_IN_TRANSIT):
-            while consumer.receiver and consumer.receiver.unsettled and consumer.receiver.room:
-                await asyncio.sleep(_POLL)
+    async with at_most(_IN_TRANSIT):
+        while consumer.receiver and consumer.receiver.unsettled and consumer.receiver.room:
+            await asyncio.sleep(_POLL)
 
 
 def _identity(message: Message) -> object:

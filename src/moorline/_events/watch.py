@@ -1,6 +1,5 @@
 """Looking at events as they pass, without a subscription."""
 
-import asyncio
 from collections import deque
 from dataclasses import dataclass
 from typing import Any, Self
@@ -12,6 +11,7 @@ from moorline._broker.session import Session
 from moorline._broker.watcher_copies import PROBE
 from moorline._core import header
 from moorline._core.topics import matches
+from moorline._core.waiting import Condition
 from moorline._errors import ConfigError
 from moorline._events import topology
 from moorline._events.format import Contents, EventFormat
@@ -45,7 +45,7 @@ class Watch:
         )
         self._backlog: deque[Delivery] = deque()
         self._backlog_bytes = 0
-        self._changed = asyncio.Event()
+        self._changed = Condition()
         self._lease: Consumer | None = None
         self._consumer: Consumer | None = None
 
@@ -53,7 +53,7 @@ class Watch:
         session = self._session
         try:
             self._consumer = session.consume(await self._take_lease(), self._keep, _PREFETCH)
-            self._consumer.on_ended = self._changed.set
+            self._consumer.on_ended = self._changed.notify
             await session.wait_started(self._consumer, session.start_timeout)
         except BaseException:
             await self.__aexit__()
@@ -78,7 +78,6 @@ class Watch:
             raise RuntimeError("enter the watch first: async with bus.watch(...) as events")
         while not self._consumer.ended:
             if not self._backlog:
-                self._changed.clear()
                 await self._changed.wait()
             elif (event := self._read(self._take())) is not None:
                 return event
@@ -102,7 +101,7 @@ class Watch:
         if delivery.message.body or delivery.message.type != PROBE.type:
             self._backlog.append(delivery)
             self._backlog_bytes += len(delivery.message.body)
-            self._changed.set()
+            self._changed.notify()
         while len(self._backlog) > 1 and (
             len(self._backlog) > topology.WATCH_BACKLOG
             or self._backlog_bytes > topology.WATCH_BACKLOG_BYTES

@@ -4,14 +4,13 @@ To move a message is to publish a copy and acknowledge the original once the cop
 a crash in between duplicates it and never loses it. A move holds no handler slot.
 """
 
-import asyncio
 import logging
 import math
 import os
 import socket
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from typing import Any
 
 from msgspec.structs import replace
@@ -22,6 +21,7 @@ from moorline._broker.outgoing import Destination, Outgoing
 from moorline._broker.session import Session
 from moorline._core import header
 from moorline._core.ids import new_id
+from moorline._core.waiting import Condition, at_most
 from moorline._errors import (
     InvalidMessage,
     MoorlineError,
@@ -91,9 +91,8 @@ class Acknowledger:
         self._dead_letter_destination = queue_destination(self.dead_letters)
         self._withheld: list[Delivery] = []
         self._withholders = 0
-        self._released = asyncio.Event()
         self._owed = 0
-        self._idle = asyncio.Event()
+        self._changed = Condition()
 
     def begin(self) -> None:
         """Until ``end()``, a message's fate hangs on a confirm, which a stop should wait for."""
@@ -102,14 +101,11 @@ class Acknowledger:
     def end(self) -> None:
         self._owed -= 1
         if not self._owed:
-            self._idle.set()
+            self._changed.notify()
 
-    async def wait_idle(self, deadline: float | None = None) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout_at(deadline):
-                while self._owed:
-                    self._idle.clear()
-                    await self._idle.wait()
+    async def wait_idle(self, timeout: float | None = None) -> None:
+        async with at_most(timeout):
+            await self._changed.wait_for(lambda: not self._owed)
 
     @property
     def is_withholding(self) -> bool:
@@ -129,20 +125,18 @@ class Acknowledger:
     def withholding(self) -> Iterator[None]:
         """Keep acknowledgements back meanwhile, so that the broker sends no more."""
         self._withholders += 1
-        self._released.clear()
         try:
             yield
         finally:
             self._withholders -= 1
             if not self._withholders:
                 withheld, self._withheld = self._withheld, []
-                self._released.set()
+                self._changed.notify()
                 for delivery in withheld:
                     self.ack(delivery)
 
     async def wait_released(self) -> None:
-        while self._withholders:
-            await self._released.wait()
+        await self._changed.wait_for(lambda: not self._withholders)
 
     def dead_letter(
         self,

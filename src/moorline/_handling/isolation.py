@@ -15,10 +15,10 @@ from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 from moorline._broker import declarations
-from moorline._broker.connector import CLOSE_TIMEOUT, OPERATION_TIMEOUT
 from moorline._broker.outgoing import Destination
 from moorline._broker.session import Session
 from moorline._core import header
+from moorline._core.waiting import CLOSE_TIMEOUT, OPERATION_TIMEOUT, at_most
 from moorline._errors import ConfigError, MoorlineError
 from moorline._handling.scheduler import Scheduler
 from moorline._transport.interface import Delivery, Message, Topology
@@ -116,6 +116,5 @@ class _CrashCounter:
 
     async def delete(self) -> None:
         if self._declared:
-            with suppress(MoorlineError, TimeoutError):
-                async with asyncio.timeout(CLOSE_TIMEOUT), self._session.borrow() as connection:
-                    await connection.delete(self._queue.name)
+            async with at_most(CLOSE_TIMEOUT, MoorlineError), self._session.borrow() as connection:
+                await connection.delete(self._queue.name)

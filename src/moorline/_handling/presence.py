@@ -9,10 +9,10 @@ import math
 from contextlib import suppress
 
 from moorline._broker import declarations
-from moorline._broker.connector import CLOSE_TIMEOUT
 from moorline._broker.consumer import Consumer
 from moorline._broker.queue_spec import QueueSpec
 from moorline._broker.session import Session
+from moorline._core.waiting import CLOSE_TIMEOUT, at_most
 from moorline._errors import ConfigError, MoorlineError
 from moorline._transport.interface import Feature, Topology
 
@@ -58,7 +58,6 @@ class Presence:
     async def _ask(self) -> int:
         if self._consumer is None or not self._consumer.started:
             return 1
-        with suppress(MoorlineError, TimeoutError):
-            async with asyncio.timeout(2 * CLOSE_TIMEOUT), self._session.borrow() as connection:
-                return (await connection.inspect(self._queue.name)).consumers
+        async with at_most(2 * CLOSE_TIMEOUT, MoorlineError), self._session.borrow() as connection:
+            return (await connection.inspect(self._queue.name)).consumers
         return 0

@@ -17,10 +17,10 @@ from oslo_config import cfg
 from oslo_messaging._drivers import amqp, amqpdriver, base
 from oslo_serialization import jsonutils
 
-from moorline._broker.connector import OPERATION_TIMEOUT
 from moorline._broker.outgoing import Destination
 from moorline._broker.session import Session
 from moorline._core.ids import new_id
+from moorline._core.waiting import OPERATION_TIMEOUT
 from moorline._errors import (
     ConfigError,
     MoorlineError,

@@ -7,8 +7,8 @@ from typing import Any
 
 from oslo_messaging._drivers import base
 
-from moorline._broker.connector import OPERATION_TIMEOUT
 from moorline._broker.session import Session
+from moorline._core.waiting import OPERATION_TIMEOUT
 from moorline._handling.acknowledger import Acknowledger
 from moorline._handling.consumer_group import ConsumerGroup
 from moorline._rpc import wire
@@ -87,5 +87,5 @@ class Listener(base.Listener):
         await self._consumers.cancel()
 
     async def _close(self) -> None:
-        await self.acknowledger.wait_idle(self._session.loop.time() + OPERATION_TIMEOUT)
+        await self.acknowledger.wait_idle(OPERATION_TIMEOUT)
         await self._consumers.close()

@@ -6,7 +6,6 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -20,6 +19,7 @@ from moorline._broker.publisher import Publisher
 from moorline._broker.session import Session
 from moorline._core import header
 from moorline._core.ids import new_id
+from moorline._core.waiting import at_most
 from moorline._errors import MoorlineError, OutcomeUnknown, OutcomeUnknownTimeout
 from moorline._handling.compression import expanded
 from moorline._rpc import filler, wire
@@ -191,10 +191,9 @@ class Caller:
         gone: float = self._answered[queue]
         connector = self._session.consuming
         if gone < calls[-1][0] and (connection := connector.connection) and connection.manages:
-            with suppress(Fault, TimeoutError):
-                async with asyncio.timeout(connector.liveness.timings.new_channel):
-                    state = await connection.inspect(queue)
-                    gone = gone if state.ready or state.is_blank else math.inf
+            async with at_most(connector.liveness.timings.new_channel, Fault):
+                state = await connection.inspect(queue)
+                gone = gone if state.ready or state.is_blank else math.inf
         for place, resending in calls:
             if place < gone:
                 resending.saw_taken()

@@ -7,12 +7,12 @@ fills what room is left with fillers, which every worker ignores, before it canc
 """
 
 import asyncio
-from contextlib import suppress
 
 from moorline._broker.consumer import Consumer
 from moorline._broker.outgoing import Destination
 from moorline._broker.session import Session
 from moorline._core import header
+from moorline._core.waiting import at_most
 from moorline._errors import MoorlineError
 from moorline._rpc import wire
 from moorline._transport.interface import Message
@@ -43,15 +43,14 @@ def priority_in(filler: Message) -> int:
 async def fill(session: Session, consumer: Consumer, body: bytes) -> None:
     receiver, queue = consumer.receiver, consumer.source.queue
     share = 1  # other workers take their turn, so it takes more than the room that is left
-    with suppress(TimeoutError):
-        async with asyncio.timeout(_TIMEOUT):
-            while receiver and not receiver.closed.done() and not _is_blocked(session):
-                if not (room := receiver.room):
-                    return
-                batch = (_send(session, queue, body) for _ in range(min(room * share, _MAX_BATCH)))
-                if not all(await asyncio.gather(*batch)):
-                    return
-                share += 1
+    async with at_most(_TIMEOUT):
+        while receiver and not receiver.closed.done() and not _is_blocked(session):
+            if not (room := receiver.room):
+                return
+            batch = (_send(session, queue, body) for _ in range(min(room * share, _MAX_BATCH)))
+            if not all(await asyncio.gather(*batch)):
+                return
+            share += 1
 
 
 def _is_blocked(session: Session) -> bool:

@@ -6,13 +6,13 @@ on another channel: a caller that has gone holds up nobody. No reply is dropped 
 while too many wait to be confirmed, no request starts.
 """
 
-import asyncio
 import logging
 import math
 from functools import partial
 
 from moorline._broker.outgoing import Destination, Outgoing, cause_of
 from moorline._broker.session import Session
+from moorline._core.waiting import Condition
 from moorline._errors import ConfigError, MoorlineError, NotSent, Rejected, TooLarge, Undeliverable
 from moorline._handling.acknowledger import Acknowledger
 from moorline._handling.scheduler import Job
@@ -35,12 +35,10 @@ class Replier:
         self._acknowledger = acknowledger
         self.is_full = False
         self._unconfirmed = self._unconfirmed_bytes = 0
-        self._room = asyncio.Event()
+        self._room = Condition()
 
     async def wait_room(self) -> None:
-        while self.is_full:
-            self._room.clear()
-            await self._room.wait()
+        await self._room.wait_for(lambda: not self.is_full)
 
     def reply(
         self, job: Job, call_id: str, queue: str, body: bytes, until: float = math.inf
@@ -83,7 +81,7 @@ class Replier:
         self._unconfirmed += replies
         self._unconfirmed_bytes += size
         if self.is_full:
-            self._room.set()
+            self._room.notify()
         self.is_full = (
             self._unconfirmed >= _MAX_UNCONFIRMED
             or self._unconfirmed_bytes >= _MAX_UNCONFIRMED_BYTES

@@ -15,9 +15,9 @@ from typing import Any, Self, TypeVar
 
 from moorline._broker import supervisor
 from moorline._broker.backoff import Backoff
-from moorline._broker.connector import CLOSE_TIMEOUT
 from moorline._broker.session import Session
 from moorline._core.ids import new_id
+from moorline._core.waiting import CLOSE_TIMEOUT, at_most
 from moorline._database.engines import Target
 from moorline._errors import DatabaseError, MoorlineError
 from moorline._handling.once import ClaimSpec, NotRun, Work
@@ -230,10 +230,9 @@ class InboxProcessor:
 
     async def _leave(self) -> None:
         self._lease.stop()
-        with suppress(DatabaseError, TimeoutError):
-            async with asyncio.timeout(CLOSE_TIMEOUT):
-                await self._catch_up()
-                await self._queries.call(self._lease.release)
+        async with at_most(CLOSE_TIMEOUT, DatabaseError):
+            await self._catch_up()
+            await self._queries.call(self._lease.release)
 
     def _note(self, held_up: object, error: MoorlineError | None) -> None:
         """One thing's success does not clear another's failure, or health would flap."""

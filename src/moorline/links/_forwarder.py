@@ -1,6 +1,5 @@
 """Carries deliveries downstream, and acknowledges each only once it is there or parked."""
 
-import asyncio
 import itertools
 import logging
 import time
@@ -11,6 +10,7 @@ from moorline._broker.backoff import LONGEST
 from moorline._broker.ordered_publisher import OrderedPublisher
 from moorline._broker.outgoing import Destination, Outgoing
 from moorline._broker.session import Session
+from moorline._core.waiting import Condition
 from moorline._errors import InvalidMessage, MoorlineError, OutcomeUnknown, TooLarge, Undeliverable
 from moorline._events.topology import EXCHANGE
 from moorline._handling.acknowledger import Acknowledger
@@ -68,7 +68,7 @@ class Forwarder(OrderedPublisher[_Transfer]):
         self._record = record
         self._rewrite = _hops.via_exchange if link.exchange else _hops.via_queue
         self._numbers = itertools.count()
-        self._changed = asyncio.Event()
+        self._changed = Condition()
 
     def take(self, delivery: Delivery) -> None:
         self.in_hand += 1
@@ -88,18 +88,15 @@ class Forwarder(OrderedPublisher[_Transfer]):
                 self._withdraw(transfer)
                 self._window.failed(transfer)
         self.in_hand -= self._window.discard(lambda transfer: not transfer.delivery.live)
-        self._changed.set()
+        self._changed.notify()
 
     async def wait_empty(self) -> None:
-        while self.in_hand:
-            self._changed.clear()
-            await self._changed.wait()
+        await self._changed.wait_for(lambda: not self.in_hand)
 
     async def drain(self) -> None:
         """Send no more, and wait for the outcome of what has been sent."""
         self.stop_sending()
         while self._outgoing and self._session.publishing.connection is not None:
-            self._changed.clear()
             await self._changed.wait()
 
     def _send(self, transfer: _Transfer) -> None:
@@ -146,7 +143,7 @@ class Forwarder(OrderedPublisher[_Transfer]):
         self._done(transfer)
 
     def _delayed(self, cause: MoorlineError) -> None:
-        self._changed.set()
+        self._changed.notify()
         if not isinstance(cause, OutcomeUnknown | TimeoutError):  # the connection reports those
             complain(self._record, cause)
             self.stopped = True
@@ -159,4 +156,4 @@ class Forwarder(OrderedPublisher[_Transfer]):
     def _done(self, transfer: _Transfer) -> None:
         self._window.confirmed(transfer)
         self.in_hand -= 1
-        self._changed.set()
+        self._changed.notify()

@@ -7,8 +7,8 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from moorline._broker.connector import OPERATION_TIMEOUT
 from moorline._broker.session import Session
+from moorline._core.waiting import OPERATION_TIMEOUT
 from moorline._errors import MoorlineError
 from moorline._handling.dead_letters import DeadLetters
 from moorline._transport.interface import Connection

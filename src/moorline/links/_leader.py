@@ -10,8 +10,8 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from urllib.parse import quote
 
-from moorline._broker.connector import CLOSE_TIMEOUT, OPERATION_TIMEOUT
 from moorline._broker.session import Session
+from moorline._core.waiting import CLOSE_TIMEOUT, OPERATION_TIMEOUT, at_most
 from moorline._errors import ConfigError, MoorlineError
 from moorline._handling.acknowledger import Acknowledger, queue_destination
 from moorline._transport.interface import Connection, Refused
@@ -91,21 +91,19 @@ class LinkLeader(ABC):
         self.record.in_flight = self.in_hand
         await self._up.send(self._record_destination, self._queues.message(self.record), timeout)
 
-    async def end(self, deadline: float) -> None:
-        """Settle what is in flight, by ``deadline``, and give back the rest."""
+    async def end(self, timeout: float) -> None:
+        """Settle what is in flight, within ``timeout``, and give back the rest."""
         try:
-            with suppress(TimeoutError):
-                async with asyncio.timeout_at(deadline):
-                    if self._link.queue and self.state == "running":  # given back, they look run
-                        await self._forwarder.wait_empty()
-                    await self._forwarder.drain()
-                    await self._acknowledger.wait_idle()
+            async with at_most(timeout):
+                if self._link.queue and self.state == "running":  # given back, they look run
+                    await self._forwarder.wait_empty()
+                await self._forwarder.drain()
+                await self._acknowledger.wait_idle()
         finally:
             self._forwarder.abandon()
             self._over = True
-        with suppress(TimeoutError):
-            async with asyncio.timeout(2 * CLOSE_TIMEOUT):
-                await self.leave()
+        async with at_most(2 * CLOSE_TIMEOUT):
+            await self.leave()
         if not self._up.publishing.trouble:
             with suppress(MoorlineError):
                 await self.write_record(CLOSE_TIMEOUT)

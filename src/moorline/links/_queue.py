@@ -11,7 +11,7 @@ import asyncio
 from contextlib import ExitStack, suppress
 
 from moorline._broker.backoff import Backoff
-from moorline._broker.connector import OPERATION_TIMEOUT
+from moorline._core.waiting import OPERATION_TIMEOUT
 from moorline._transport.interface import Delivery, Fault, Receiver
 from moorline.links._leader import LinkLeader
 

@@ -7,8 +7,8 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, nullcontext, suppress
 
-from moorline._broker.connector import OPERATION_TIMEOUT
 from moorline._broker.session import Session
+from moorline._core.waiting import OPERATION_TIMEOUT
 from moorline._errors import Undeliverable
 from moorline._transport.interface import Connection, NotFound, Queue, Receiver, Topology
 from moorline.links._upstream import Queues, look

@@ -6,9 +6,9 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from moorline._broker.backoff import Backoff
-from moorline._broker.connector import CLOSE_TIMEOUT, OPERATION_TIMEOUT
 from moorline._broker.queue_spec import QueueSpec
 from moorline._broker.session import Session
+from moorline._core.waiting import CLOSE_TIMEOUT, OPERATION_TIMEOUT, at_most
 from moorline._errors import ConfigError, MoorlineError
 from moorline._transport.interface import Connection, Delivery, Fault, Feature, Refused, Topology
 from moorline.links._config import Link
@@ -161,7 +161,7 @@ class LinkSupervisor:
             complain(leader.record, error)
             raise
         finally:
-            await leader.end(up.loop.time() + self._grace / 2)
+            await leader.end(self._grace / 2)
 
     async def _until(
         self,
@@ -173,9 +173,8 @@ class LinkSupervisor:
         tasks = [asyncio.ensure_future(work()) for work in (event.wait, *works)]
         try:
             done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-            with suppress(TimeoutError):
-                async with asyncio.timeout(CLOSE_TIMEOUT), not_during or asyncio.Lock():
-                    pass
+            async with at_most(CLOSE_TIMEOUT), not_during or asyncio.Lock():
+                pass
         finally:
             for task in tasks:
                 task.cancel()

@@ -8,9 +8,9 @@ from typing import Any
 import msgspec
 
 from moorline._broker import declarations
-from moorline._broker.connector import CLOSE_TIMEOUT
 from moorline._broker.outgoing import Destination
 from moorline._broker.session import Session
+from moorline._core.waiting import CLOSE_TIMEOUT
 from moorline._errors import ConfigError, MoorlineError
 from moorline._handling.dead_letters import SPARE_DELIVERIES, count_letters
 from moorline._transport.interface import (

@@ -21,6 +21,7 @@ from moorline._broker.backoff import Backoff
 from moorline._broker.session import Session
 from moorline._core.ids import new_id
 from moorline._core.numbers import seconds
+from moorline._core.waiting import Condition, at_most
 from moorline._errors import ConfigError, DatabaseError
 from moorline._handling.failures import clip
 from moorline._threads.queries import Queries
@@ -68,7 +69,7 @@ class Relay:
         self._reported: tuple[State | None, float] = None, -math.inf
         self._stopping = False
         self._news = False
-        self._woken = asyncio.Event()
+        self._woken = Condition()
 
     @property
     def state(self) -> State:
@@ -100,9 +101,9 @@ class Relay:
         self._queries = Queries("relay")
         try:
             await self._ask(_store.prepare)
-            with suppress(TimeoutError):  # a broker that is down is a state, and no error
-                async with asyncio.timeout(self._session.tuning.connect_timeout):
-                    await self._session.publishing.wait_connected(0)
+            # a broker that is down is a state, and no error
+            async with at_most(self._session.tuning.connect_timeout):
+                await self._session.publishing.wait_connected(0)
             if self._stopping:
                 raise ConfigError("the relay was stopped while it was starting")
         except BaseException:
@@ -123,7 +124,7 @@ class Relay:
         self._stopping = True
         if self._task is None or self.stopped:
             return
-        self._woken.set()
+        self._woken.notify()
         try:
             await asyncio.wait([self._task], timeout=2 * _STOP_TIMEOUT)
         finally:
@@ -210,18 +211,15 @@ class Relay:
             if self._stopping or not await self._report():
                 return
         self._listener.start()
-        self._sender = OutboxSender(self._session, self._max_pause, self._woken.set, self._complain)
+        self._sender = OutboxSender(
+            self._session, self._max_pause, self._woken.notify, self._complain
+        )
 
     async def _stop_sender(self) -> None:
         if (sender := self._sender) is not None:
             sender.stop_sending()
-            with suppress(TimeoutError):
-                async with asyncio.timeout(
-                    0 if self._session.publishing.trouble else _STOP_TIMEOUT
-                ):
-                    while sender.in_flight:
-                        self._woken.clear()
-                        await self._woken.wait()
+            async with at_most(0 if self._session.publishing.trouble else _STOP_TIMEOUT):
+                await self._woken.wait_for(lambda: not sender.in_flight)
             sender.abandon()
             self._sender = None
             await self._exchange(sender, 0)
@@ -256,15 +254,12 @@ class Relay:
         return await self._queries.call(self._database.run_briefly, statement, *arguments)
 
     async def _pause(self, longest: float, enough: Callable[[], bool]) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(longest):
-                while not self._stopping and not enough():
-                    self._woken.clear()
-                    await self._woken.wait()
+        async with at_most(longest):
+            await self._woken.wait_for(lambda: self._stopping or enough())
 
     def _notified(self) -> None:
         self._news = True
-        self._woken.set()
+        self._woken.notify()
 
     def _complain(self, error: str) -> None:
         self._error = clip(error), self._session.loop.time()

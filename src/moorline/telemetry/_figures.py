@@ -9,6 +9,7 @@ from moorline._app.bus import Bus
 from moorline._app.worker import Worker
 from moorline._broker import declarations
 from moorline._core.health import Health
+from moorline._core.waiting import at_most
 from moorline._errors import MoorlineError
 from moorline._transport.interface import Connection, Fault, QueueState
 from moorline.links import Runner
@@ -96,9 +97,8 @@ async def _link(link: LinkSupervisor) -> LinkFigures:
 
 async def _inspect(connection: Connection | None, names: list[str]) -> list[QueueState | None]:
     found: list[QueueState | None] = []
-    with suppress(Fault, TimeoutError):
-        async with asyncio.timeout(_TIMEOUT):
-            for name in names if connection else ():
-                assert connection is not None
-                found.append(await look(connection, name))
+    async with at_most(_TIMEOUT, Fault):
+        for name in names if connection else ():
+            assert connection is not None
+            found.append(await look(connection, name))
     return found + [None] * (len(names) - len(found))

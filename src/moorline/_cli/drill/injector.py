@@ -4,11 +4,12 @@ import asyncio
 import random
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 
 from moorline._broker import timings
 from moorline._cli.drill import checker, workload
 from moorline._cli.drill.history import Fault, History, Stream
+from moorline._core.waiting import at_most
 from moorline._events.topology import EXCHANGE
 from moorline._transport import interface
 from moorline._transport.interface import Connection
@@ -104,9 +105,12 @@ class FaultInjector(ABC):
         history, until = self.history, self.now()
         while True:
             for far in (False, True):
-                with suppress(interface.Fault, TimeoutError):  # the faults may have hurt a replica
-                    async with asyncio.timeout(_COLLECTING), self.connection(far) as connection:
-                        await workload.collect(connection, history.note)
+                # the faults may have hurt a replica
+                async with (
+                    at_most(_COLLECTING, interface.Fault),
+                    self.connection(far) as connection,
+                ):
+                    await workload.collect(connection, history.note)
             missing = (any(checker.lost(history, each, until)) for each in streams)
             if self.now() >= until + patience or not any(missing):
                 return

@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
 from moorline._broker import declarations
-from moorline._broker.connector import OPERATION_TIMEOUT
+from moorline._core.waiting import OPERATION_TIMEOUT
 from moorline._errors import NotSentTimeout
 from moorline._transport.interface import (
     Connection,

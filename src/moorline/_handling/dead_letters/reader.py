@@ -18,9 +18,9 @@ from typing import IO
 
 from msgspec.structs import replace
 
-from moorline._broker.connector import CLOSE_TIMEOUT, OPERATION_TIMEOUT
 from moorline._broker.outgoing import Destination
 from moorline._broker.session import Session
+from moorline._core.waiting import CLOSE_TIMEOUT, OPERATION_TIMEOUT, at_most
 from moorline._errors import InvalidMessage, MoorlineError, NotSent, TooLarge
 from moorline._handling.dead_letters import letter
 from moorline._handling.dead_letters.lock import locked
@@ -137,14 +137,13 @@ class Reader:
         """
         try:
             for receiver, has_acknowledged in self._receivers.items():
-                with suppress(Fault, TimeoutError):
-                    async with asyncio.timeout(CLOSE_TIMEOUT * (1 + receiver.received / _PAGE)):
-                        expected = (await self._inspect()).ready + receiver.unsettled
-                        if has_acknowledged:
-                            await receiver.close()
-                        receiver.abandon()
-                        while (await self._inspect()).ready < expected:
-                            await asyncio.sleep(_POLL)
+                async with at_most(CLOSE_TIMEOUT * (1 + receiver.received / _PAGE), Fault):
+                    expected = (await self._inspect()).ready + receiver.unsettled
+                    if has_acknowledged:
+                        await receiver.close()
+                    receiver.abandon()
+                    while (await self._inspect()).ready < expected:
+                        await asyncio.sleep(_POLL)
                 receiver.abandon()
         finally:
             for receiver in self._receivers:
@@ -283,10 +282,9 @@ async def count_letters(session: Session, connection: Connection, queue: str) ->
 async def _turn(session: Session, connection: Connection, queue: str) -> AsyncIterator[None]:
     async with locked(connection, queue, session.tuning.timeout):
         # For a reader that has just died, or has no lock. Another kind of consumer may never leave.
-        with suppress(TimeoutError):
-            async with asyncio.timeout(2 * CLOSE_TIMEOUT):
-                while (await connection.inspect(queue)).consumers:
-                    await asyncio.sleep(_POLL)
+        async with at_most(2 * CLOSE_TIMEOUT):
+            while (await connection.inspect(queue)).consumers:
+                await asyncio.sleep(_POLL)
         yield
 
 

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import proton
 
+from moorline._core.waiting import Condition
 from moorline._transport.amqp10.stream import Stream
 from moorline._transport.interface import Fault
 
@@ -26,7 +27,7 @@ class Channel:
         self.closed: asyncio.Future[Fault] = self._loop.create_future()
         self._stream = stream
         self._links: set[Any] = set()  # until the broker has let go of them
-        self._changed = asyncio.Event()
+        self._changed = Condition()
 
     async def open(self) -> Self:
         self._session = await self._stream.join(self)
@@ -44,13 +45,11 @@ class Channel:
             for link in self._links:
                 link.close()
             self._stream.leave(self._session, self)
-        self._changed.set()
+        self._changed.notify()
 
     async def close(self) -> None:
         self.abandon()
-        while self._links:
-            self._changed.clear()
-            await self._changed.wait()
+        await self._changed.wait_for(lambda: not self._links)
 
     async def probe(self, node: Node) -> Sequence[str]:
         """The capabilities that the broker gives a target. Raises a ``Fault`` if there is none."""
@@ -65,13 +64,13 @@ class Channel:
         pass
 
     def on_change(self) -> None:
-        self._changed.set()
+        self._changed.notify()
 
     def on_detached(self, link: Any, fault: Fault) -> None:
         self._links.discard(link)
         if link.state & proton.Endpoint.LOCAL_ACTIVE:
             self._lost(link, fault)
-        self._changed.set()
+        self._changed.notify()
 
     def on_ended(self, fault: Fault) -> None:
         self._links.clear()
@@ -110,9 +109,7 @@ class Channel:
             raise self.closed.result()
 
     async def _wait(self, condition: Callable[[], object]) -> None:
-        while not self.closed.done() and not condition():
-            self._changed.clear()
-            await self._changed.wait()
+        await self._changed.wait_for(lambda: self.closed.done() or condition())
         self._check_open()
 
 
