@@ -12,7 +12,7 @@ import math
 import os
 import threading
 import weakref
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
 from typing import (
     TYPE_CHECKING,
@@ -34,7 +34,7 @@ from moorline._core.health import Counters, Health
 from moorline._core.settings import Options
 from moorline._errors import BusClosed, OutcomeUnknownTimeout
 from moorline._events import watch
-from moorline._events.wire import HeaderValue
+from moorline._events.wire import PublishOptions
 from moorline._handling.context import Context
 from moorline._handling.dead_letters import DeadLetter
 from moorline._handling.service import Service
@@ -108,31 +108,9 @@ class Bus:
     def client(self, service: str, **options: Unpack[client.ClientOptions]) -> Client:
         return Client(self, lambda bus: bus.client(service, **options))
 
-    def publish(
-        self,
-        name: str,
-        payload: object = None,
-        *,
-        id: str | None = None,
-        key: str | None = None,
-        headers: Mapping[str, HeaderValue] | None = None,
-        timeout: float | None = None,
-        require_subscriber: bool = False,
-        priority: str | None = None,
-    ) -> str:
-        return self._run(
-            lambda bus: bus.publish(
-                name,
-                payload,
-                id=id,
-                key=key,
-                headers=headers,
-                timeout=timeout,
-                require_subscriber=require_subscriber,
-                priority=priority,
-            ),
-            self._core._timeout(timeout),
-        )
+    def publish(self, name: str, payload: object = None, **options: Unpack[PublishOptions]) -> str:
+        timeout = self._core._timeout(options.get("timeout"))
+        return self._run(lambda bus: bus.publish(name, payload, **options), timeout)
 
     def serve(
         self,

@@ -8,6 +8,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from typing import get_args, get_type_hints
 
 import pytest
 
@@ -25,13 +26,21 @@ green_threads = pytest.mark.parametrize(
 
 @pytest.mark.parametrize("name", ["Bus", "Client", "DeadLetters", "Worker"])
 def test_it_has_the_same_names_and_parameters(name):
+    def parameters(method):
+        """Those of a TypedDict have their defaults where they are passed on to."""
+        for each in inspect.signature(method).parameters.values():
+            if each.name == "options":
+                yield from get_type_hints(get_args(get_type_hints(method)["options"])[0])
+            elif each.kind is each.KEYWORD_ONLY and method.__name__ == "publish":
+                yield each.name
+            else:
+                yield each.name, each.kind, each.default
+
     def surface(cls):
         methods = inspect.getmembers(cls, inspect.isfunction)
         properties = inspect.getmembers(cls, lambda each: isinstance(each, property))
         return {
-            name: [
-                (p.name, p.kind, p.default) for p in inspect.signature(method).parameters.values()
-            ]
+            name: set(parameters(method))
             for name, method in (*methods, *((name, each.fget) for name, each in properties))
             if not name.startswith("_")
         }

@@ -72,6 +72,23 @@ async def test_a_binding_is_back_in_seconds_when_its_loss_ends_a_burst(net, brok
         await eventually(lambda: any(each.queue == EVENTS for each in broker._state.bindings), 6)
 
 
+@in_virtual_time
+async def test_a_retry_outlasts_the_deletion_of_the_queue_that_it_goes_back_to(net, broker):
+    service, attempts, queues = moorline.Service("s"), [], broker._state.queues
+
+    @service.on("a", name="h", retry=moorline.Retry(delay=1))
+    async def handler(context: moorline.Context):
+        attempts.append(context.attempt)
+        assert context.attempt > 1
+
+    async with moorline.connect(URL) as bus, bus.serve(service):
+        await bus.publish("a")
+        await eventually(lambda: any(".retry." in n and q.ready for n, q in queues.items()))
+        broker._state.delete(EVENTS)
+        broker._state.expire(asyncio.get_running_loop().time() + 1)
+        await eventually(lambda: attempts == [1, 2])
+
+
 @given(st.lists(st.tuples(st.integers(1, 150), st.sampled_from([0, 1, 30])), max_size=60))
 def test_any_traffic_gets_a_check_each_minute_for_three_operations_a_minute(stretches):
     schedule, now, checked_at, operations = Schedule(DEFAULTS, 0), 0.0, 0.0, 0

@@ -15,6 +15,7 @@ from oslo_messaging import MessageDeliveryFailure, MessagingTimeout, Target, Tra
 
 import moorline
 from moorline._broker import reconciler
+from moorline._transport.interface import Binding
 from moorline.testing import eventually
 from tests.support.fleet import QUORUM, fleet_fixture  # noqa: F401
 from tests.support.matrix import STRICT, sized
@@ -344,6 +345,20 @@ async def test_it_works_under_threads_and_eventlet_and_across_a_fork(fleet, url,
     await eventually(lambda: len(fleet.processes.noted("record")) == 2 + int(env["FORKS"]))
     await server.drain()
     assert "Traceback" not in application.output + server.output
+
+
+@pytest.mark.usefixtures("frequent_checks")
+async def test_a_server_whose_binding_is_deleted_answers_again(fleet, raw):
+    client = fleet.client("stock", "t").prepare(server="host", **INSIST)
+
+    async def answers():
+        with suppress(oslo_messaging.MessageUndeliverable):
+            return await to_thread(client.call, {}, "echo", value=True)
+
+    with serve(fleet, Held()):
+        async with raw.connection() as connection:
+            await connection.unbind(Binding("cloud", "t.host", "t.host"))
+        await eventually(answers)
 
 
 # What a slow clean-up after a dead node does: the names go, and the queues' processes live on.

@@ -359,7 +359,7 @@ async def test_a_connection_that_would_lose_or_keep_an_event_wrongly_is_refused(
 
 async def test_an_event_that_nobody_will_take_suspends_nothing_and_can_be_purged(bus, open_outbox):
     outbox, strict = open_outbox(), open_outbox(suspend=Suspend(after=0.001))
-    async with bus.relay(outbox, lease=0.5):
+    async with bus.relay(outbox, lease=3):
         outbox.add("typo", require_subscriber=True)
         await status_when(outbox, state="unroutable", waiting=1)
         assert strict.suspended() is None

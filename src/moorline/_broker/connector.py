@@ -168,7 +168,7 @@ class Connector:
 
     async def _use(self, host: Host, connection: Connection) -> None:
         self.connection, self.address = connection, self._nodes.address(host)
-        connection.on_unblocked(self._unblocked)
+        connection.on_unblocked = self._unblocked
         self.liveness.connected(again=self._has_worked)
         self._counters.reconnects += self._has_worked
         verb = "restored" if self._outage_logged else "opened"

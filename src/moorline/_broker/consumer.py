@@ -21,6 +21,7 @@ from moorline._errors import ConfigError
 from moorline._transport.interface import (
     Cancelled,
     Connection,
+    Deliver,
     Delivery,
     Fault,
     NotFound,
@@ -40,7 +41,7 @@ class Consumer:
         self,
         reconciler: Reconciler,
         source: QueueSpec,
-        deliver: Callable[[Delivery], None],
+        deliver: Deliver,
         prefetch: int,
         consumer_timeout: float | None = None,
     ) -> None:
@@ -58,7 +59,7 @@ class Consumer:
         source = source.with_consumer_timeout(consumer_timeout) if consumer_timeout else source
         self._wanted = WantedQueue(reconciler, source)
         self._deliver = deliver
-        self._timeout = None if consumer_timeout is None else timedelta(seconds=consumer_timeout)
+        self._timeout = timedelta(seconds=consumer_timeout) if consumer_timeout else None
         self._trouble: str | None = "not started yet"
         self._started = asyncio.Event()
         self._refusal: ConfigError | None = None
@@ -217,8 +218,7 @@ class Consumer:
         async with self._wanted.lock, self.quiesce(), asyncio.timeout(OPERATION_TIMEOUT):
             if not self.source.is_quorum:  # it would add to the old prefetch
                 await receiver.cancel()
-            await receiver.consume(self._deliver, self.prefetch, self._timeout, priority)
-        self._priority = priority
+            await self._start_deliveries(receiver, priority)
 
     def _due_priority(self, connection: Connection) -> int:
         source = self.source
@@ -227,20 +227,25 @@ class Consumer:
         return self._attachments if source.private else self._connector.liveness.priority
 
     async def _consume(self, connection: Connection) -> Receiver:
-        self._priority = self._due_priority(connection)
-        deliver, position = self._deliver, None
-        if self.source.stream:
-            deliver, position = self._follow, self._position
-            self._position = self._position if self._attachments else datetime.now(UTC)
-        self._attachments += 1
+        priority, self._attachments = self._due_priority(connection), self._attachments + 1
         if self.receiver is not None:
             self.receiver.abandon()
         async with self._connector.monitor.attempt(self._attaching):
             receiver = await connection.receiver(self.source.queue)
             self._received_before, self.receiver = self.received, receiver
-            await receiver.consume(deliver, self.prefetch, self._timeout, self._priority, position)
+            await self._start_deliveries(receiver, priority)
         self.address = receiver.address
         return receiver
+
+    async def _start_deliveries(self, receiver: Receiver, priority: int) -> None:
+        deliver, position = self._deliver, None
+        if self.source.stream:  # until one has come, a later try goes by the time of the first
+            deliver, position = self._follow, self._position
+            self._position = datetime.now(UTC) if position == "next" else position
+        await receiver.consume(
+            deliver, self.prefetch, timeout=self._timeout, priority=priority, position=position
+        )
+        self._priority = priority
 
     def _follow(self, delivery: Delivery) -> None:
         if isinstance(offset := delivery.message.header("x-stream-offset"), int):

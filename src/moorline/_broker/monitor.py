@@ -8,7 +8,7 @@ from functools import partial
 from moorline._broker.liveness import Action, Liveness, Operation
 from moorline._broker.supervisor import Supervisor
 from moorline._core.waiting import Condition
-from moorline._transport.interface import Connection, Fault, Silence
+from moorline._transport.interface import Connection, Fault, Silence, receiving
 
 _LOWEST_PRIORITY = -100
 
@@ -69,9 +69,6 @@ class Monitor:
 async def _probe(connection: Connection, queue: str, probe: Operation) -> None:
     """Joining a quorum queue's consumers is a write to its log."""
     with suppress(Fault):  # a refusal is an answer too
-        receiver = await connection.receiver(queue)
-        try:
+        async with receiving(connection, queue) as receiver:
             await receiver.consume(lambda _: None, 1, priority=_LOWEST_PRIORITY)
-        finally:
-            receiver.abandon()
     probe.answered = True

@@ -51,10 +51,10 @@ class Outgoing:
     deadline: float  # on the loop's clock
     done: Callable[[MoorlineError | None], None]
     mandatory: bool = True
-    perishable: bool = False  # the broker is to drop it at the deadline
-    maybe_sent: bool = False  # an earlier write may have reached a queue
     resend: bool = True  # even then: its receivers heed the mark, or do not mind a copy
     outlasts_hold: bool = False  # its deadline gives way, if that falls at the end of a hold
+    perishable: bool = False  # the broker is to drop it at the deadline
+    maybe_sent: bool = False  # an earlier write may have reached a queue
     refusals: int = 0
     first_refused: float = 0.0
 
@@ -118,7 +118,7 @@ def as_outcome_unknown(error: MoorlineError) -> MoorlineError:
 
 
 def cause_of(error: MoorlineError) -> MoorlineError:
-    """Undo ``cast_doubt``."""
+    """Undo ``as_outcome_unknown``."""
     return error.__cause__ if isinstance(error.__cause__, NotSent) else error
 
 

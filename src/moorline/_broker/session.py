@@ -33,7 +33,14 @@ from moorline._errors import (
     OutcomeUnknown,
     OutcomeUnknownTimeout,
 )
-from moorline._transport.interface import Connection, Delivery, Fault, Message, Refused, Silence
+from moorline._transport.interface import (
+    Connection,
+    Deliver,
+    Fault,
+    Message,
+    Refused,
+    Silence,
+)
 
 # Beyond so many destinations, idle ones give up their channels.
 _MAX_PUBLISHERS = 64
@@ -88,22 +95,16 @@ class Session:
         if (known := self._publishers.get(destination.name)) is not None:
             return known[0]
         self.check_open()
-        if len(self._publishers) >= _MAX_PUBLISHERS:
-            for name in [
-                name for name, (publisher, _) in self._publishers.items() if not len(publisher)
-            ][-1:]:
-                idle, task = self._publishers.pop(name)
-                idle.close()
-                task.cancel()
-        hold, copies = (
-            self.hold if destination.held else None,
-            self.copies if destination.watched else None,
-        )
+        idle = [name for name, (each, _) in self._publishers.items() if not len(each)]
+        if idle and len(self._publishers) >= _MAX_PUBLISHERS:
+            publisher, task = self._publishers.pop(idle[-1])
+            publisher.close()
+            task.cancel()
+        hold = self.hold if destination.held else None
+        copies = self.copies if destination.watched else None
         publisher = Publisher(destination, self.publishing, self.counters, hold, copies)
-        self._publishers[destination.name] = (
-            publisher,
-            self.supervisor.start(f"publisher to {destination.name}", publisher.run),
-        )
+        task = self.supervisor.start(f"publisher to {destination.name}", publisher.run)
+        self._publishers[destination.name] = publisher, task
         return publisher
 
     async def send(
@@ -123,16 +124,8 @@ class Session:
             if not outcome.done():
                 outcome.set_result(error)
 
-        outgoing = Outgoing(
-            message,
-            self.loop.time() + timeout,
-            done,
-            mandatory,
-            False,
-            False,
-            resend,
-            outlasts_hold,
-        )
+        deadline = self.loop.time() + timeout
+        outgoing = Outgoing(message, deadline, done, mandatory, resend, outlasts_hold)
         publisher = self.publisher(destination)
         publisher.submit(outgoing)
         try:
@@ -153,7 +146,7 @@ class Session:
     def consume(
         self,
         source: QueueSpec,
-        deliver: Callable[[Delivery], None],
+        deliver: Deliver,
         prefetch: int,
         consumer_timeout: float | None = None,
     ) -> Consumer:

@@ -39,27 +39,30 @@ def console(*, stderr: bool = False, width: int | None = None) -> "Console":
     return Console(stderr=stderr, width=width)
 
 
-def print_table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+def print_table(rows: Iterable[object], fields: str, **titles: str) -> None:
+    """A column for each of the rows' ``fields``, under its own name unless it is given a title."""
     from rich.table import Table
     from rich.text import Text
 
     table = Table(box=None, pad_edge=False)
-    for place, column in enumerate(columns):
-        table.add_column(column.upper(), overflow="fold", no_wrap=place == 0)
+    for place, name in enumerate(names := fields.split()):
+        title = titles.get(name, name).replace("_", " ")
+        table.add_column(title.upper(), overflow="fold", no_wrap=place == 0)
     for row in rows:
-        table.add_row(*(Text("-" if cell is None else printable(str(cell))) for cell in row))
+        table.add_row(*(Text(_cell(getattr(row, name))) for name in names))
     console(width=None if sys.stdout.isatty() else 10_000).print(table)
 
 
 def print_fields(fields: Mapping[str, object]) -> None:
     width = max(map(len, fields)) + 1
     for name, value in fields.items():
-        label = name.replace("_", " ") + ":"
-        print(f"{label:{width}} {'-' if value is None else printable(str(value))}")
+        print(f"{name.replace('_', ' ') + ':':{width}} {_cell(value)}")
 
 
-def timestamp(time: datetime | None) -> str | None:
-    return f"{time:%Y-%m-%dT%H:%M:%SZ}" if time else None
+def _cell(value: object) -> str:
+    if isinstance(value, datetime):
+        return f"{value:%Y-%m-%dT%H:%M:%SZ}"
+    return "-" if value is None else printable(str(value))
 
 
 def report(verb: str, done: Sequence[object], as_json: bool) -> None:

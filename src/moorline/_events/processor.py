@@ -10,13 +10,12 @@ from typing import Any
 from moorline import _json
 from moorline._broker.consumer import Consumer
 from moorline._broker.outgoing import Destination
-from moorline._core import header
+from moorline._core import failures, header
 from moorline._core.topics import matches
 from moorline._core.waiting import at_most
 from moorline._errors import ConfigError
 from moorline._events import topology
 from moorline._events.format import Contents, EventFormat
-from moorline._handling import failures
 from moorline._handling.acknowledger import OF_ONE_ATTEMPT, queue_destination
 from moorline._handling.consumer_group import ConsumerGroup
 from moorline._handling.context import Context
@@ -97,10 +96,8 @@ class EventProcessor(Pipeline[EventJob]):
         quarantine.deliver_to[self.source.queue] = lambda each: self.deliver(each, quarantined=True)
 
     def consume(self, group: ConsumerGroup) -> None:
-        timeout, fill = (
-            self._handler.limits.consumer_timeout,
-            _wait_full if self._in_order else None,
-        )
+        timeout = self._handler.limits.consumer_timeout
+        fill = _wait_full if self._in_order else None
         group.add(self.source, self.deliver, self._prefetch, timeout, fill)
 
     def deliver(self, delivery: Delivery, quarantined: bool = False) -> None:
@@ -237,6 +234,8 @@ class EventProcessor(Pipeline[EventJob]):
         delivery = job.delivery
         if job.error is not None:
             self._failed(job, failures.summary_of(job.error), failures.traceback_of(job.error))
+        elif outcome is NotRun.POISON:
+            self._acknowledger.dead_letter(job, self.source.queue, REFUSAL)
         elif outcome is not NotRun.UNWANTED:
             if job.copy_key is not None:
                 self._copies_handled.record(job.copy_key, b"")
@@ -245,9 +244,6 @@ class EventProcessor(Pipeline[EventJob]):
             if slow or not delivery.live:
                 self._finished_late.append((delivery.receiver, _identity(delivery.message)))
             self._acknowledger.ack(delivery)
-
-    def _refuse_poison(self, job: EventJob) -> None:
-        self._acknowledger.dead_letter(job, self.source.queue, REFUSAL)
 
     def _failed(self, job: Job, reason: str, traceback: str = "") -> None:
         if not job.delivery.live:

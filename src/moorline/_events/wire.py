@@ -3,7 +3,7 @@
 import re
 import time
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, TypedDict
 
 from moorline import _json
 from moorline._core import header
@@ -18,6 +18,20 @@ HeaderValue = str | int | bool
 _SHORT_TEXT = 255
 _UNSTORABLE = re.compile("[\\0\\ud800-\\udfff]")
 _INTEGERS = range(-(2**63), 2**63)
+
+
+class EventOptions(TypedDict, total=False):
+    """What ``outbox.add()`` shares with ``bus.publish()``."""
+
+    id: str | None
+    key: str | None
+    headers: Mapping[str, HeaderValue] | None
+    require_subscriber: bool
+
+
+class PublishOptions(EventOptions, total=False):
+    timeout: float | None
+    priority: str | None
 
 
 def to_message(

@@ -20,6 +20,7 @@ from moorline._broker.backoff import LONGEST
 from moorline._broker.outgoing import Destination, Outgoing
 from moorline._broker.session import Session
 from moorline._core import header
+from moorline._core.failures import clip
 from moorline._core.ids import new_id
 from moorline._core.waiting import Condition, at_most
 from moorline._errors import (
@@ -30,7 +31,6 @@ from moorline._errors import (
     TooLarge,
     Undeliverable,
 )
-from moorline._handling.failures import clip
 from moorline._handling.scheduler import Job
 from moorline._transport.interface import Delivery, Message, Queue, Topology
 

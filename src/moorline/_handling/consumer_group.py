@@ -9,7 +9,7 @@ from moorline._broker.consumer import Consumer
 from moorline._broker.queue_spec import QueueSpec
 from moorline._broker.session import Session
 from moorline._handling.acknowledger import Acknowledger
-from moorline._transport.interface import Delivery
+from moorline._transport.interface import Deliver
 
 #: Returns once no message is on its way to a consumer whose acknowledgements are withheld.
 Fill = Callable[[Consumer], Awaitable[None]]
@@ -25,7 +25,7 @@ class ConsumerGroup:
     def add(
         self,
         source: QueueSpec,
-        deliver: Callable[[Delivery], None],
+        deliver: Deliver,
         prefetch: int,
         consumer_timeout: float | None = None,
         fill: Fill | None = None,

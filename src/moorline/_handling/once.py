@@ -1,4 +1,4 @@
-"""What a worker asks of an inbox, in spec that need no database library."""
+"""What a worker asks of an inbox, in terms that need no database library."""
 
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ class NotRun(Enum):
     BUSY = auto()  # a living worker holds the claim
     ABANDONED = auto()  # a worker died holding the claim, and the work must not run twice
     FORGOTTEN = auto()  # a copy may have run so long ago that its record is gone
+    POISON = auto()  # it has killed enough workers, running on its own
     UNWANTED = auto()  # its deadline passed, or the broker took it back, while it waited
 
 

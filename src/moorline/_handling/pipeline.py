@@ -93,9 +93,6 @@ class Pipeline(ABC, Generic[J]):
     def _settle(self, job: J, outcome: Outcome) -> None:
         """Reply, acknowledge, retry or dead-letter."""
 
-    @abstractmethod
-    def _refuse_poison(self, job: J) -> None: ...
-
     def _is_held_up(self) -> bool:
         """Whether ``_wait`` has more to wait for than suspects."""
         return False
@@ -124,7 +121,7 @@ class Pipeline(ABC, Generic[J]):
         if not job.suspect:
             await self._run(job)
         elif not await worker.isolation.run(worker.session, job.delivery, run_alone):
-            self._refuse_poison(job)
+            self._settle(job, NotRun.POISON)
 
     async def _run_suspect(self, job: J) -> None:
         if self._bind(job):  # only now, since a type's validator can kill a worker too

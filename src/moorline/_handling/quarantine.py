@@ -5,14 +5,12 @@ from the innocent. Those that keep coming back move to a queue that is taken one
 where the innocent are handled. One that comes back there too is run in isolation.
 """
 
-from collections.abc import Callable
-
 from moorline._broker import declarations
 from moorline._broker.queue_spec import QueueSpec
 from moorline._core import header
 from moorline._handling.acknowledger import Acknowledger, queue_destination
 from moorline._handling.scheduler import Job
-from moorline._transport.interface import Delivery, Topology
+from moorline._transport.interface import Deliver, Delivery, Topology
 
 #: A message that has come back this often is moved to quarantine.
 SUSPECT = 2
@@ -39,7 +37,7 @@ class Quarantine:
         self.source = QueueSpec(
             queue.name, Topology(queues=(acknowledger.dead_letters, queue)), probe=True
         )
-        self.deliver_to: dict[str, Callable[[Delivery], None]] = {}  # by the queue of origin
+        self.deliver_to: dict[str, Deliver] = {}  # by the queue of origin
         self._destination = queue_destination(queue)
         self._acknowledger = acknowledger
 

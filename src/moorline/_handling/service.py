@@ -4,7 +4,7 @@ from collections.abc import Callable, Hashable
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass, replace
 from types import MethodType
-from typing import Any, TypeVar, overload
+from typing import Any, TypedDict, TypeVar, Unpack, overload
 
 from moorline._core import versions
 from moorline._core.numbers import seconds, whole_number
@@ -64,6 +64,13 @@ class EventHandler:
     single_active: bool
 
 
+class _MethodOptions(TypedDict, total=False):
+    name: str | None
+    idempotent: bool
+    version: str | None
+    namespace: str | None
+
+
 class Service:
     """``concurrency`` bounds the methods running at once, and is each subscription's default.
 
@@ -99,27 +106,9 @@ class Service:
         return methods + [each.signature for each in self.handlers.values()]
 
     @overload
-    def method(
-        self,
-        function: F,
-        /,
-        *,
-        name: str | None = None,
-        idempotent: bool = False,
-        version: str | None = None,
-        namespace: str | None = None,
-    ) -> F: ...
-
+    def method(self, function: F, /, **options: Unpack[_MethodOptions]) -> F: ...
     @overload
-    def method(
-        self,
-        /,
-        *,
-        name: str | None = None,
-        idempotent: bool = False,
-        version: str | None = None,
-        namespace: str | None = None,
-    ) -> Callable[[F], F]: ...
+    def method(self, /, **options: Unpack[_MethodOptions]) -> Callable[[F], F]: ...
 
     def method(
         self,

@@ -6,6 +6,7 @@ from functools import cached_property, partial
 from typing import Any, get_type_hints
 
 from moorline import _json
+from moorline._core.failures import summary_of
 from moorline._errors import ConfigError
 from moorline._handling.context import Context
 
@@ -184,9 +185,7 @@ class Signature:
                 try:
                     arguments[name] = make(arguments)
                 except Exception as error:
-                    raise _json.Malformed(
-                        f"the default of {name!r}: {_json.reason(error)}"
-                    ) from None
+                    raise _json.Malformed(f"the default of {name!r}: {summary_of(error)}") from None
 
     def project(self, arguments: dict[str, Any]) -> dict[str, Any]:
         """The arguments with only their annotated types' fields. Raises ``NotSent``."""

@@ -1,7 +1,7 @@
 """Users' values to JSON and back: limits, and checks against annotations."""
 
+from moorline._core.failures import Malformed
 from moorline._json.convert import SCALARS, Converter, Reread, converter, unchecked
-from moorline._json.errors import Malformed, clip, reason, without_inputs
 from moorline._json.fields import Declared, declared
 from moorline._json.project import Projector, check_text, projector
 from moorline._json.text import MAX_DEPTH, Verbatim, check_size, decode, dumps, encode, nests_deeper
@@ -17,7 +17,6 @@ __all__ = [
     "Verbatim",
     "check_size",
     "check_text",
-    "clip",
     "converter",
     "declared",
     "decode",
@@ -25,7 +24,5 @@ __all__ = [
     "encode",
     "nests_deeper",
     "projector",
-    "reason",
     "unchecked",
-    "without_inputs",
 ]

@@ -9,9 +9,9 @@ from typing import Any, Protocol
 
 import msgspec
 
+from moorline._core.failures import Malformed, summary_of
 from moorline._errors import ConfigError
 from moorline._json import aliases, models
-from moorline._json.errors import Malformed, reason
 from moorline._json.models import Path
 from moorline._json.shapes import Kind, Shape, shape_of
 from moorline._json.text import Verbatim, decode, dumps, loads
@@ -71,7 +71,7 @@ def converter(annotation: Any, where: str) -> Converter:
         except (msgspec.ValidationError, Malformed) as error:
             raise Malformed(str(error)) from None
         except Exception as error:  # from the type's own validation code
-            raise Malformed(reason(error)) from None
+            raise Malformed(summary_of(error)) from None
 
     return checked
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Union, get_args, get_origin
 
 import msgspec
 
-from moorline._json.errors import Malformed
+from moorline._core.failures import Malformed
 
 #: Keys and indexes that lead into a JSON object.
 Path = tuple[Any, ...]

@@ -7,10 +7,10 @@ from typing import Any
 
 import msgspec
 
+from moorline._core.failures import Malformed, summary_of
 from moorline._errors import InvalidMessage, NotSent, TooLarge
 from moorline._json import models
 from moorline._json.convert import converter
-from moorline._json.errors import Malformed, reason
 from moorline._json.shapes import Kind, Shape, is_record, shape_of
 from moorline._json.text import encode, loads
 from moorline._json.walk import Step, Walk, by_position, is_positional, same
@@ -30,7 +30,7 @@ def projector(annotation: Any) -> Projector | None:
         except RecursionError:
             raise TooLarge("it contains itself, or nests too deeply") from None
         except Exception as error:
-            raise InvalidMessage(f"cannot encode as JSON: {reason(error)}") from None
+            raise InvalidMessage(f"cannot encode as JSON: {summary_of(error)}") from None
 
     return None if step is same else project
 

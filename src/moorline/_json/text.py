@@ -7,9 +7,9 @@ from typing import Any
 
 import msgspec
 
+from moorline._core.failures import Malformed, summary_of
 from moorline._errors import InvalidMessage, TooLarge
 from moorline._json import models
-from moorline._json.errors import Malformed, reason
 
 #: How deeply arrays and objects may nest in an event, an argument or a result.
 MAX_DEPTH = 64
@@ -58,7 +58,7 @@ def encode(value: object, max_depth: int = MAX_DEPTH) -> bytes:
     except RecursionError:
         raise TooLarge(_too_deep()) from None
     except Exception as error:  # properties and serializers raise what they like
-        raise InvalidMessage(f"cannot encode as JSON: {reason(error)}") from None
+        raise InvalidMessage(f"cannot encode as JSON: {summary_of(error)}") from None
     if nests_deeper(data, max_depth):
         raise TooLarge(_too_deep())
     return data

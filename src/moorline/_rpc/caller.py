@@ -92,9 +92,8 @@ class Caller:
                 header.DEADLINE: round(wall_deadline * 1000),
             }
         call = self._calls[id] = _Call(loop.create_future(), label, monitor)
-        call.outgoing = Outgoing(
-            message, deadline, partial(self._sent, call), True, True, resend=resend
-        )
+        call.outgoing = Outgoing(message, deadline, partial(self._sent, call), True, resend)
+        call.outgoing.perishable = True
         call.publisher = self._session.publisher(destination)
         call.service, call.write = service, write
         try:

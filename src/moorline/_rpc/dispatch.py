@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from moorline import _json
-from moorline._core import versions
+from moorline._core import failures, versions
 from moorline._errors import (
     InvalidArguments,
     InvalidResult,
@@ -15,7 +15,6 @@ from moorline._errors import (
     RemoteError,
     UnsupportedVersion,
 )
-from moorline._handling import failures
 from moorline._handling.service import Method, Service
 from moorline._rpc.wire import Request, failure_body, refusal, reread, result_body
 

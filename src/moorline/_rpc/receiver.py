@@ -4,7 +4,6 @@ A request is *open* from its arrival until its outcome is known, and in the cach
 copy of either kind never runs: it waits on the open one, or is given the remembered reply.
 """
 
-import asyncio
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
@@ -13,11 +12,11 @@ from typing import Any
 
 from moorline import _json
 from moorline._broker.consumer import Consumer
+from moorline._broker.deadlines import Deadlines
 from moorline._broker.queue_spec import QueueSpec
 from moorline._broker.session import Session
-from moorline._core import header
+from moorline._core import failures, header
 from moorline._errors import InvalidArguments, RemoteError
-from moorline._handling import failures
 from moorline._handling.acknowledger import Acknowledger
 from moorline._handling.compression import expanded
 from moorline._handling.dedup import DedupCache
@@ -32,7 +31,7 @@ from moorline._rpc.admission import Verdict, is_repeated, verdict
 from moorline._rpc.clocks import CallerClocks
 from moorline._rpc.format import RpcFormat
 from moorline._rpc.replier import Replier
-from moorline._rpc.resend import PROGRESS_INTERVAL
+from moorline._rpc.resend import PROGRESS_INTERVAL, next_report
 from moorline._transport.interface import Delivery
 
 _UNVOUCHED = "it was re-sent or redelivered, and another worker may have run it already"
@@ -52,10 +51,7 @@ class RequestQueue:
 
 
 class RequestJob(Invocation):
-    __slots__ = (
-        *("awaited_until", "begun", "deadline", "id", "method", "monitor", "queue", "repeated"),
-        "request",
-    )
+    __slots__ = "awaited_until", "begun", "deadline", "id", "method", "queue", "repeated", "request"
 
     method: Method
 
@@ -71,7 +67,6 @@ class RequestJob(Invocation):
         self.awaited_until = math.inf  # at the latest, however wrong a clock is
         self.repeated = is_repeated(delivery)
         self.begun = False  # acknowledged before running, where other servers would run a copy
-        self.monitor: asyncio.TimerHandle | None = None
 
 
 class RequestReceiver(ABC):
@@ -84,7 +79,7 @@ class RequestReceiver(ABC):
         self._filler = b""
         self._clocks = CallerClocks(session, rpc_format, self._replier)
         self._queues: list[RequestQueue] = []
-        self._reporter: asyncio.TimerHandle | None = None
+        self._reports: Deadlines[RequestJob] = Deadlines(self._report_progress)
 
     @abstractmethod
     def _prepare(self, job: RequestJob) -> bool:
@@ -188,8 +183,7 @@ class RequestReceiver(ABC):
     def close(self, job: RequestJob) -> None:
         if job.id is not None:
             job.queue.open.pop(job.id, None)
-        if job.monitor is not None:
-            job.monitor.cancel()
+        self._reports.remove(job)
 
     def _unwrap(self, delivery: Delivery) -> dict[str, Any]:
         check_readable(delivery, max_size := self._session.tuning.max_message_size)
@@ -246,33 +240,20 @@ class RequestReceiver(ABC):
             job.queue.open[job.id] = job
         if job.request.monitor is not None:
             self._report_progress(job)
-        if self._reporter is None and not self._rpc_format.stock_peers:
-            self._reporter = self._session.loop.call_later(PROGRESS_INTERVAL, self._report_held, {})
+        elif job.request.call_id and not self._rpc_format.stock_peers:
+            self._reports.set(job, next_report(self._session.loop.time() + PROGRESS_INTERVAL))
         self._submit(job)
 
-    def _report_held(self, before: dict[RequestJob, None]) -> None:
-        """Report progress on calls held since the last report, so callers do not re-send them."""
-        loop = self._session.loop
-        held = dict.fromkeys(job for queue in self._queues for job in queue.open.values())
-        if self._session.can_publish:
-            for job in held:
-                if job in before and loop.time() < job.awaited_until:
-                    self._note(job)
-        going_on = held and not self._session.closed
-        self._reporter = (
-            loop.call_later(PROGRESS_INTERVAL, self._report_held, held) if going_on else None
-        )
-
     def _report_progress(self, job: RequestJob) -> None:
-        request, loop = job.request, self._session.loop
-        if (
-            request.call_id
-            and request.reply_queue
-            and request.monitor
-            and loop.time() < job.awaited_until
-        ):
-            self._replier.notify(request.reply_queue, wire.progress_body(request.call_id))
-            job.monitor = loop.call_later(max(0.1, request.monitor / 3), self._report_progress, job)
+        """So that the caller neither re-sends a call that is held here, nor gives up on it."""
+        request, now = job.request, self._session.loop.time()
+        if now >= job.awaited_until or self._session.closed:
+            self._reports.remove(job)
+            return
+        if request.monitor or self._session.can_publish:
+            self._note(job)
+        due = math.inf if self._rpc_format.stock_peers else next_report(now)
+        self._reports.set(job, min(due, now + max(0.1, (request.monitor or math.inf) / 3)))
 
     def _dead_letter(self, job: RequestJob, reason: str, traceback: str = "") -> None:
         """It stays open until it is a dead letter, or a copy would be acknowledged as finished."""
@@ -321,6 +302,7 @@ class RequestReceiver(ABC):
     def _note(self, job: RequestJob, note: str | None = None, *, quarantined: bool = False) -> None:
         request = job.request
         # Only our own callers set this header. oslo.messaging's would crash on a note.
-        if job.delivery.message.header(header.DEADLINE) and request.call_id and request.reply_queue:
+        ours = job.delivery.message.header(header.DEADLINE)
+        if request.call_id and request.reply_queue and (ours or (request.monitor and not note)):
             body = wire.progress_body(request.call_id, note, quarantined)
             self._replier.notify(request.reply_queue, body)

@@ -18,6 +18,11 @@ _QUICK_ASKS = 5  # each may go to a stale consumer again
 _PATIENT_TICKS = 20  # time for a worker to come back from a lost node, or for a new one to start
 
 
+def next_report(now: float) -> float:
+    """All calls are reported together, so that many cost no more timers than one."""
+    return (now // PROGRESS_INTERVAL + 1) * PROGRESS_INTERVAL
+
+
 @dataclass(slots=True)
 class CallResend:
     taken: bool = False  # it is known to have left the queue

@@ -168,12 +168,11 @@ class RpcServer(Pipeline[RequestJob], RequestReceiver):
     def _interrupted(self, job: RequestJob) -> None:
         self.close(job)
 
-    def _refuse_poison(self, job: RequestJob) -> None:
-        self.fail(job, wire.outcome_unknown(REFUSAL))
-
     def _settle(self, job: RequestJob, outcome: Outcome) -> None:
         if isinstance(outcome, bytes):
             self.finish(job, outcome)
+        elif outcome is NotRun.POISON:
+            self.fail(job, wire.outcome_unknown(REFUSAL))
         elif outcome is NotRun.ABANDONED:
             self._counters.unvouched += 1
             self.fail(job, wire.outcome_unknown(_ABANDONED))

@@ -16,9 +16,8 @@ from moorline._core import fork
 from moorline._threads import logs
 from moorline._threads.loop_thread import LoopThread
 
-_loop_threads: dict[
-    int, LoopThread
-] = {}  # by process. A parent's stay, since closing them would harm it.
+# By process. A parent's stay, since closing them would harm it.
+_loop_threads: dict[int, LoopThread] = {}
 _locks: dict[int, threading.Lock] = {}
 
 

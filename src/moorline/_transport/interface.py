@@ -5,11 +5,12 @@ leaves nothing open.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from enum import Enum, auto
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, TypedDict, Unpack
 
 import msgspec
 
@@ -174,10 +175,8 @@ class Delivery(msgspec.Struct, eq=False):
 class Sender(Protocol):
     """Pipelined, confirmed publishing. When it ends, the outcomes still owed never come."""
 
+    closed: asyncio.Future[Fault]
     on_room: Callable[[], None]
-
-    @property
-    def closed(self) -> asyncio.Future[Fault]: ...
 
     @property
     def holding_back(self) -> str | None:
@@ -193,18 +192,23 @@ class Sender(Protocol):
         """End it, without waiting for the broker."""
 
 
+Deliver = Callable[[Delivery], None]
+
+
+class ConsumerOptions(TypedDict, total=False):
+    timeout: timedelta | None  # how long the broker lets a message stay unsettled
+    priority: int  # consumers of a lower one get only what this one has no room for
+    position: Position | None  # from where a stream is read
+
+
 class Receiver(Protocol):
     """Takes messages from one queue. When it ends, those not settled go back to the queue.
 
     Settling a delivery of an ended receiver does nothing.
     """
 
-    @property
-    def closed(self) -> asyncio.Future[Fault]: ...
-
-    @property
-    def address(self) -> str:
-        """The queue's name, or the one that the broker gave a temporary queue in its place."""
+    closed: asyncio.Future[Fault]
+    address: str  # the queue's name, or the one that the broker gave a temporary queue in its place
 
     @property
     def received(self) -> int: ...
@@ -217,18 +221,9 @@ class Receiver(Protocol):
         """How many more may be pushed before one is settled."""
 
     async def consume(
-        self,
-        deliver: Callable[[Delivery], None],
-        prefetch: int,
-        timeout: timedelta | None = None,
-        priority: int = 0,
-        position: Position | None = None,
+        self, deliver: Deliver, prefetch: int, **options: Unpack[ConsumerOptions]
     ) -> None:
-        """Have messages pushed. ``timeout`` is how long the broker lets one stay unsettled.
-
-        Consumers of a lower ``priority`` get only what this one has no room for. A stream is
-        read from ``position``. If it consumes a quorum queue already, this changes its settings.
-        """
+        """Have messages pushed. If it consumes a quorum queue already, this changes its options."""
 
     async def pause(self) -> None:
         """Stop the pushing, but stay the consumer of what it holds. Cancel before settling that.
@@ -260,23 +255,14 @@ class Receiver(Protocol):
 
 
 class Connection(Protocol):
-    @property
-    def closed(self) -> asyncio.Future[Fault]:
-        """Done once the socket is released, with the reason."""
+    closed: asyncio.Future[Fault]  # done once the socket is released, with the reason
+    cluster: str  # the name that the broker gives its cluster
+    manages: bool  # it has every ``Feature``. If not, what is declared holds for this connection.
+    on_unblocked: Callable[[], None]
 
     @property
     def blocked(self) -> str | None:
         """The broker's reason for not reading this connection."""
-
-    @property
-    def cluster(self) -> str:
-        """The name that the broker gives its cluster."""
-
-    @property
-    def manages(self) -> bool:
-        """Whether it has every ``Feature``. If not, what is declared holds for this connection."""
-
-    def on_unblocked(self, callback: Callable[[], None]) -> None: ...
 
     async def declare(self, topology: Topology) -> None: ...
 
@@ -297,3 +283,13 @@ class Connection(Protocol):
 
 
 Dial = Callable[[Endpoint], Awaitable[Connection]]
+
+
+@asynccontextmanager
+async def receiving(connection: Connection, queue: str) -> AsyncIterator[Receiver]:
+    """A receiver for one job. What it has not settled by the end goes back to the queue."""
+    receiver = await connection.receiver(queue)
+    try:
+        yield receiver
+    finally:
+        receiver.abandon()

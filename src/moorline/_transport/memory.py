@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from copy import deepcopy
-from datetime import timedelta
+from typing import Unpack
 
 from moorline._core import fork
 from moorline._core.settings import Endpoint
@@ -18,12 +18,13 @@ from moorline._errors import ConfigError
 from moorline._transport.interface import (
     Binding,
     Connection,
+    ConsumerOptions,
+    Deliver,
     Delivery,
     Fault,
     Message,
     NotFound,
     Outcome,
-    Position,
     QueueState,
     Topology,
 )
@@ -105,14 +106,11 @@ class MemoryConnection:
         self.ends: list[_End] = []
         self._fault: Fault | None = None
         self._held_back: list[Callable[[], None]] = []
-        self._unblocked: Callable[[], None] = lambda: None
+        self.on_unblocked: Callable[[], None] = lambda: None
         self._timer: asyncio.TimerHandle | None = None
         with broker._state.lock:
             broker._connections.append(self)
         self._expire()
-
-    def on_unblocked(self, callback: Callable[[], None]) -> None:
-        self._unblocked = callback
 
     async def declare(self, topology: Topology) -> None:
         with self.state() as (state, now):
@@ -181,7 +179,7 @@ class MemoryConnection:
             held, self._held_back = self._held_back, []
             for publish in held:
                 publish()
-            self._unblocked()
+            self.on_unblocked()
 
     def _expire(self) -> None:
         if self._timer is not None:
@@ -263,7 +261,7 @@ class MemoryReceiver(_End):
         super().__init__(connection)
         self.address = queue
         self._receiver_state = ReceiverState(queue, self._push, self.end)
-        self._deliver: Callable[[Delivery], None] = lambda _: None
+        self._deliver: Deliver = lambda _: None
 
     @property
     def received(self) -> int:
@@ -278,14 +276,9 @@ class MemoryReceiver(_End):
         return self._receiver_state.room
 
     async def consume(
-        self,
-        deliver: Callable[[Delivery], None],
-        prefetch: int,
-        timeout: timedelta | None = None,
-        priority: int = 0,
-        position: Position | None = None,
+        self, deliver: Deliver, prefetch: int, **options: Unpack[ConsumerOptions]
     ) -> None:
-        self._deliver, self._receiver_state.priority = deliver, priority
+        self._deliver, self._receiver_state.priority = deliver, options.get("priority", 0)
         with self._state() as (state, now):
             state.consume(self._receiver_state, prefetch, now)
 

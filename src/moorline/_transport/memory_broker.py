@@ -61,6 +61,7 @@ class _Queue:
     last_used: float
     ready: deque[Stored] = field(default_factory=deque)
     consumers: deque[ReceiverState] = field(default_factory=deque)
+    unforwarded: list[Message] = field(default_factory=list)  # until the next declaration
 
     def seconds(self, argument: str) -> float:
         return float(self.spec.arguments.get(argument, math.inf)) / 1000
@@ -107,6 +108,10 @@ class Broker:
             else:
                 self.queue(binding.queue)
                 self.bindings[binding] = None
+        for queue in list(self.queues.values()):
+            waiting, queue.unforwarded = queue.unforwarded, []
+            for message in waiting:
+                self._forward(queue, message, now)
 
     def unbind(self, unwanted: Callable[[Binding], bool]) -> None:
         removed = list(filter(unwanted, self._all_bindings()))
@@ -252,7 +257,12 @@ class Broker:
             death = {"queue": queue.spec.name, "routing-keys": [message.routing_key]}
             headers = {**(message.headers or {}), "x-death": [death]}
             onward = replace(message, exchange=exchange, routing_key=key, headers=headers)
-            self.publish(replace(onward, expiration=None), False, now)
+            self._forward(queue, replace(onward, expiration=None), now)
+
+    def _forward(self, queue: _Queue, message: Message, now: float) -> None:
+        insists = queue.spec.arguments.get("x-dead-letter-strategy") == "at-least-once"
+        if self.publish(message, True, now) is not Outcome.ACCEPTED and insists:
+            queue.unforwarded.append(message)
 
 
 def _takes(exchange: Exchange, binding: Binding, message: Message) -> bool:

@@ -10,11 +10,11 @@ from moorline._broker.backoff import LONGEST
 from moorline._broker.ordered_publisher import OrderedPublisher
 from moorline._broker.outgoing import Destination, Outgoing
 from moorline._broker.session import Session
+from moorline._core.failures import clip
 from moorline._core.waiting import Condition
 from moorline._errors import InvalidMessage, MoorlineError, OutcomeUnknown, TooLarge, Undeliverable
 from moorline._events.topology import EXCHANGE
 from moorline._handling.acknowledger import Acknowledger
-from moorline._handling.failures import clip
 from moorline._handling.scheduler import Job
 from moorline._transport.interface import Delivery, Exchange, Feature, Message, Topology
 from moorline.links import _hops

@@ -9,6 +9,7 @@ consumer only pauses until its batch has been forwarded, and only then is the ba
 
 import asyncio
 from contextlib import ExitStack, suppress
+from functools import cached_property
 
 from moorline._broker.backoff import Backoff
 from moorline._core.waiting import OPERATION_TIMEOUT
@@ -21,7 +22,10 @@ _BELOW_OTHER_CONSUMERS = -1
 
 class QueueLeader(LinkLeader):
     _receiver: Receiver | None = None
-    _withheld_acks: ExitStack | None = None
+
+    @cached_property
+    def _withheld_acks(self) -> ExitStack:
+        return ExitStack()
 
     async def feed(self) -> None:
         backoff, size = Backoff(), 1
@@ -43,7 +47,7 @@ class QueueLeader(LinkLeader):
                 size = min(self._link.prefetch, 2 * count) if count else max(1, size // 2)
             except (Fault, TimeoutError) as error:
                 self.report_trouble(str(error) or "a broker does not answer")
-                self._release_acks()
+                self._withheld_acks.close()
                 if self._receiver is not None:
                     self._receiver.abandon()
                 await backoff.wait()
@@ -76,7 +80,6 @@ class QueueLeader(LinkLeader):
             if self._receiver is None or self._receiver.closed.done():
                 self._receiver = await connection.receiver(self._link.source)
                 self._receiver.closed.add_done_callback(lambda _: self._forwarder.drop_lost())
-            self._withheld_acks = ExitStack()
             self._withheld_acks.enter_context(self._acknowledger.withholding())
             await self._receiver.consume(arrive, count, priority=_BELOW_OTHER_CONSUMERS)
             with suppress(TimeoutError):  # others took some first
@@ -89,8 +92,4 @@ class QueueLeader(LinkLeader):
                 async with asyncio.timeout(OPERATION_TIMEOUT):
                     await self._receiver.cancel()
         finally:
-            self._release_acks()
-
-    def _release_acks(self) -> None:
-        if self._withheld_acks is not None:
             self._withheld_acks.close()

@@ -10,7 +10,7 @@ from contextlib import asynccontextmanager, nullcontext, suppress
 from moorline._broker.session import Session
 from moorline._core.waiting import OPERATION_TIMEOUT
 from moorline._errors import Undeliverable
-from moorline._transport.interface import Connection, NotFound, Queue, Receiver, Topology
+from moorline._transport.interface import Connection, NotFound, Queue, Receiver, Topology, receiving
 from moorline.links._upstream import Queues, look
 
 ANOTHER_RUNNER = "its queues, because another runner is on them"
@@ -43,8 +43,7 @@ async def delete(up: Session, connection: Connection, queues: Queues, force: boo
 @asynccontextmanager
 async def _joined(connection: Connection, queue: Queue) -> AsyncIterator[Receiver | None]:
     """A consumer that holds one message at most, and gives it back. None if there is no queue."""
-    receiver = await connection.receiver(queue.name)
-    try:
+    async with receiving(connection, queue.name) as receiver:
         try:
             await receiver.consume(lambda _: None, 1)
         except NotFound:
@@ -52,8 +51,6 @@ async def _joined(connection: Connection, queue: Queue) -> AsyncIterator[Receive
         else:
             yield receiver
             await receiver.close()
-    finally:
-        receiver.abandon()
 
 
 async def _is_chosen(up: Session, connection: Connection, queues: Queues, lead: Receiver) -> bool:

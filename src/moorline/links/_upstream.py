@@ -20,6 +20,7 @@ from moorline._transport.interface import (
     Message,
     NotFound,
     QueueState,
+    receiving,
 )
 from moorline.links._config import Link
 
@@ -101,8 +102,7 @@ class Queues:
 
     async def _peek(self, up: Session, connection: Connection) -> bytes | None:
         """Each reading counts towards a ``delivery-limit``, so a much-read record is rewritten."""
-        receiver = await connection.receiver(self.record.name)
-        try:
+        async with receiving(connection, self.record.name) as receiver:
             if (latest := await receiver.get()) is None:
                 return None
             while newer := await receiver.get():
@@ -114,8 +114,6 @@ class Queues:
                     await up.send(_REWRITES, copy, 2 * CLOSE_TIMEOUT, resend=False)
                     receiver.ack(latest.tag)
             return latest.message.body
-        finally:
-            receiver.abandon()
 
     async def _is_worn(self, connection: Connection, record: Delivery) -> bool:
         if record.redeliveries < SPARE_DELIVERIES:

@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack, overload
 
 import sqlalchemy as sa
 
@@ -19,6 +19,7 @@ from moorline._database.engines import Database, Target, check_transactional
 from moorline._database.identity import Identity
 from moorline._errors import ConfigError, DatabaseError, Suspended
 from moorline._events import wire
+from moorline._events.wire import EventOptions
 from moorline.outbox import _store
 from moorline.outbox._status import Parked, Status, Suspend
 from moorline.outbox._tables import SCHEMA
@@ -31,15 +32,6 @@ T = TypeVar("T")
 
 # How long an answer to "is it suspended?" is reused.
 _SUSPENSION_CACHE = 0.25
-
-
-class EventOptions(TypedDict, total=False):
-    """As for ``bus.publish()``."""
-
-    id: str | None
-    key: str | None
-    headers: Mapping[str, wire.HeaderValue] | None
-    require_subscriber: bool
 
 
 class Outbox:

@@ -19,11 +19,11 @@ import sqlalchemy as sa
 from moorline._broker import supervisor
 from moorline._broker.backoff import Backoff
 from moorline._broker.session import Session
+from moorline._core.failures import clip
 from moorline._core.ids import new_id
 from moorline._core.numbers import seconds
 from moorline._core.waiting import Condition, at_most
 from moorline._errors import ConfigError, DatabaseError
-from moorline._handling.failures import clip
 from moorline._threads.queries import Queries
 from moorline.outbox import _store
 from moorline.outbox._listener import Listener

@@ -10,18 +10,18 @@ from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from copy import copy
-from datetime import timedelta
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, TypeVar, Unpack
 
 from moorline._core.settings import Endpoint
 from moorline._transport import interface, memory
 from moorline._transport.interface import (
     Binding,
+    ConsumerOptions,
+    Deliver,
     Delivery,
     Fault,
     Message,
-    Position,
     QueueState,
     Silence,
     Topology,
@@ -79,6 +79,8 @@ class Connection:
         self.ends: list[_End] = []
         self._inner = inner
         self._stale_until = 0.0
+        self.on_unblocked: Callable[[], None] = lambda: None
+        inner.on_unblocked = lambda: self.down.carry(self.on_unblocked)
         inner.closed.add_done_callback(
             lambda end: self.down.carry(lambda: self.abort(end.result()))
         )
@@ -93,9 +95,6 @@ class Connection:
         self._stale_until = self.loop.time() + stale_for
         if not heartbeats:
             self.loop.call_later(_HEARTBEATS_MISSED, self.abort, Silence("no heartbeat"))
-
-    def on_unblocked(self, callback: Callable[[], None]) -> None:
-        self._inner.on_unblocked(lambda: self.down.carry(callback))
 
     async def declare(self, topology: Topology) -> None:
         await self.ask(partial(self._inner.declare, topology))
@@ -204,16 +203,11 @@ class _Receiver(_End):
         return max(0, self._prefetch - self.unsettled)
 
     async def consume(
-        self,
-        deliver: Callable[[Delivery], None],
-        prefetch: int,
-        timeout: timedelta | None = None,
-        priority: int = 0,
-        position: Position | None = None,
+        self, deliver: Deliver, prefetch: int, **options: Unpack[ConsumerOptions]
     ) -> None:
         self._prefetch = prefetch
         arrive = partial(self._tell, lambda delivery: deliver(self._adopt(delivery)))
-        await self._connection.ask(partial(self._inner.consume, arrive, prefetch, None, priority))
+        await self._connection.ask(partial(self._inner.consume, arrive, prefetch, **options))
 
     async def cancel(self) -> None:
         await self._connection.ask(self._inner.cancel)

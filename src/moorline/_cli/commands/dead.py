@@ -3,7 +3,7 @@
 import asyncio
 import base64
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Annotated, Any
 
 import typer
@@ -11,7 +11,7 @@ import typer
 from moorline import blocking
 from moorline._app.connect import connect
 from moorline._cli.common import AsJson, OsloConfig, Url, check_found, chosen_or_all, oslo
-from moorline._cli.output import print_fields, print_json, print_table, printable, report, timestamp
+from moorline._cli.output import print_fields, print_json, print_table, printable, report
 from moorline._errors import MoorlineError
 from moorline._handling.dead_letters import DeadLetter
 
@@ -36,21 +36,8 @@ def list_(
     if as_json:
         print_json([_plain(letter) for letter in letters], compact=True)
     elif letters:
-        print_table(
-            ("id", "message id", "time", "name", "queue", "attempts", "error"),
-            (
-                (
-                    each.id,
-                    each.message_id,
-                    timestamp(each.time),
-                    each.name,
-                    each.queue,
-                    each.attempts,
-                    each.error[:100],
-                )
-                for each in letters
-            ),
-        )
+        brief = (replace(each, error=each.error[:100]) for each in letters)
+        print_table(brief, "id message_id time name queue attempts error")
     else:
         print("no dead letters")
     if total > limit:
@@ -69,7 +56,7 @@ def show(
     if as_json:
         print_json(_plain(letter), compact=True)
         return
-    fields = _plain(letter) | {"time": timestamp(letter.time)}
+    fields = _plain(letter)
     traceback = fields.pop("traceback")
     print_fields(fields)
     if traceback:

@@ -148,18 +148,7 @@ def _new_folder(folder: Path) -> Path:
 
 
 def _print(verdicts: "list[Verdict]") -> None:
-    print_table(
-        ("verdict", "guarantee", "checked", "violations"),
-        (
-            (
-                "VIOLATED" if each.violations else "held",
-                each.guarantee,
-                each.checked,
-                each.violations,
-            )
-            for each in verdicts
-        ),
-    )
+    print_table(verdicts, "verdict guarantee checked violations")
     for verdict in verdicts:
         for example in verdict.examples:
             print(f"  {printable(example)}")

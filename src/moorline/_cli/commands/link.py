@@ -55,35 +55,8 @@ def status(file: Path, names: Names = None, as_json: AsJson = False) -> None:
     if as_json:
         output.print_json(found, compact=True)
     else:
-        output.print_table(
-            (
-                "link",
-                "state",
-                "upstream",
-                "downstream",
-                "backlog",
-                "forwarded",
-                "skipped",
-                "parked",
-                "last transfer",
-                "last error",
-            ),
-            (
-                (
-                    s.name,
-                    s.state,
-                    s.upstream,
-                    s.downstream,
-                    s.backlog,
-                    s.forwarded,
-                    s.skipped,
-                    s.parked,
-                    output.timestamp(s.last_transfer),
-                    s.last_error,
-                )
-                for s in found
-            ),
-        )
+        counts = "backlog forwarded skipped parked last_transfer last_error"
+        output.print_table(found, f"name state upstream downstream {counts}", name="link")
     raise typer.Exit(0 if all(each.state == "running" for each in found) else 1)
 
 

@@ -63,7 +63,6 @@ def status(database: DbUrl, as_json: AsJson = False) -> None:
     fields = asdict(found) | {
         "stalled_for": f"{found.stalled_for:.0f} s" if found.stalled_for else None,
         "oldest_age": None if found.oldest_age is None else f"{found.oldest_age:.1f} s",
-        "last_error_at": output.timestamp(found.last_error_at),
     }
     output.print_fields(fields)
 
@@ -83,8 +82,7 @@ def parked(
         output.print_json(rows, compact=True)
     elif rows:
         output.print_table(
-            ("row", "time", "name", "id", "bytes", "reason"),
-            ((r.row, output.timestamp(r.created_at), r.name, r.id, r.size, r.reason) for r in rows),
+            rows, "row created_at name id size reason", created_at="time", size="bytes"
         )
     else:
         print("no such rows")

@@ -27,6 +27,10 @@ class Verdict:
     violations: int
     examples: tuple[str, ...]
 
+    @property
+    def verdict(self) -> str:
+        return "VIOLATED" if self.violations else "held"
+
 
 def check(history: History) -> list[Verdict]:
     sent, everything = history.sent, list(chain(*history.sent.values()))

@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 import random
-from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -15,7 +14,15 @@ from moorline._broker import declarations
 from moorline._cli.drill.history import STREAMS, Note, Outcome, Seen, Sent, Stream
 from moorline._events.topology import EXCHANGE
 from moorline._rpc import wire
-from moorline._transport.interface import Binding, Connection, Delivery, NotFound, Topology
+from moorline._transport.interface import (
+    Binding,
+    Connection,
+    Deliver,
+    Delivery,
+    NotFound,
+    Topology,
+    receiving,
+)
 from moorline.outbox import Outbox
 
 TIMEOUT = 30.0  # the default
@@ -147,7 +154,7 @@ async def collect(connection: Connection, note: Note) -> None:
         await _empty(connection, queue, found)
 
 
-async def _empty(connection: Connection, queue: str, take: Callable[[Delivery], None]) -> None:
+async def _empty(connection: Connection, queue: str, take: Deliver) -> None:
     with suppress(NotFound):
         if count := await _count_waiting(connection, queue):
             receiver = await connection.receiver(queue)
@@ -159,13 +166,10 @@ async def _empty(connection: Connection, queue: str, take: Callable[[Delivery], 
 
 async def _count_waiting(connection: Connection, queue: str) -> int:
     """For a queue whose order does not matter: one that seems empty is asked for a message."""
-    receiver = await connection.receiver(queue)
-    try:
+    async with receiving(connection, queue) as receiver:
         while (state := await connection.inspect(queue)).is_blank and await receiver.get():
             pass
         return state.ready + receiver.unsettled
-    finally:
-        receiver.abandon()
 
 
 def _stream(name: str) -> Stream:

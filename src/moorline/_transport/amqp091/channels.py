@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, Self, cast
+from typing import Any, Self, Unpack, cast
 
 from pika import exceptions, frame, spec
 from pika.data import LongLong
@@ -14,11 +14,12 @@ from moorline._transport.amqp091.faults import translate
 from moorline._transport.amqp091.stream import RawChannel, Stream
 from moorline._transport.interface import (
     Cancelled,
+    ConsumerOptions,
+    Deliver,
     Delivery,
     Fault,
     Message,
     Outcome,
-    Position,
     Refused,
 )
 
@@ -154,7 +155,7 @@ class Receiver(Channel):
         self.received = 0
         self._prefetch = 0  # while it consumes
         self._consumer_tag = ""
-        self._deliver: Callable[[Delivery], None] = lambda _: None
+        self._deliver: Deliver = lambda _: None
         self._open_tags: dict[int, None] = {}  # in order of delivery
         self._acks: list[int] = []
         self._held_at_cancel = 0
@@ -174,18 +175,15 @@ class Receiver(Channel):
         return max(0, self._prefetch - self.unsettled)
 
     async def consume(
-        self,
-        deliver: Callable[[Delivery], None],
-        prefetch: int,
-        timeout: timedelta | None = None,
-        priority: int = 0,
-        position: Position | None = None,
+        self, deliver: Deliver, prefetch: int, **options: Unpack[ConsumerOptions]
     ) -> None:
         self._deliver = deliver
-        arguments: dict[str, Any] = {"x-priority": priority} if priority else {}
-        if position is not None:
+        arguments: dict[str, Any] = {}
+        if priority := options.get("priority"):
+            arguments["x-priority"] = priority
+        if (position := options.get("position")) is not None:
             arguments["x-stream-offset"] = position
-        if timeout is not None:  # RabbitMQ ignores it unless it is a 64-bit integer
+        if timeout := options.get("timeout"):  # RabbitMQ ignores it unless it is a 64-bit integer
             arguments["x-consumer-timeout"] = LongLong(timeout // timedelta(milliseconds=1))
         await self._consume(prefetch, arguments)
 

@@ -70,13 +70,10 @@ class PikaConnection:
         self.closed: asyncio.Future[Fault] = asyncio.get_running_loop().create_future()
         self.blocked: str | None = None
         self.cluster = str((stream.server_properties or {}).get("cluster_name", ""))
-        self._unblocked: Callable[[], None] = lambda: None
+        self.on_unblocked: Callable[[], None] = lambda: None
         stream.ended.add_done_callback(lambda end: self.closed.set_result(translate(end.result())))
         stream.add_on_connection_blocked_callback(self._on_blocked)
         stream.add_on_connection_unblocked_callback(self._on_unblocked)
-
-    def on_unblocked(self, callback: Callable[[], None]) -> None:
-        self._unblocked = callback
 
     async def declare(self, topology: Topology) -> None:
         try:
@@ -171,4 +168,4 @@ class PikaConnection:
 
     def _on_unblocked(self, *_: object) -> None:
         self.blocked = None
-        self._unblocked()
+        self.on_unblocked()

@@ -10,7 +10,7 @@ from moorline._transport.amqp10.management import RabbitMQ
 from moorline._transport.amqp10.receiver import Receiver
 from moorline._transport.amqp10.sender import Sender
 from moorline._transport.amqp10.stream import Stream
-from moorline._transport.interface import Binding, Connection, Fault, QueueState, Refused, Topology
+from moorline._transport.interface import Connection, Fault, Refused
 
 
 async def dial(endpoint: Endpoint) -> Connection:
@@ -54,27 +54,14 @@ class ProtonConnection:
     def __init__(self, stream: Stream, broker: Broker) -> None:
         self.closed: asyncio.Future[Fault] = asyncio.get_running_loop().create_future()
         self.cluster = str(stream.connection.remote_container)
-        self.manages = broker.manages
+        self.on_unblocked: Callable[[], None] = lambda: None
+        self.manages, self.declare, self.unbind = broker.manages, broker.declare, broker.unbind
+        self.inspect, self.delete = broker.inspect, broker.delete
         self._stream = stream
         self._broker = broker
         stream.ended.add_done_callback(
             lambda end: self.closed.set_result(sockets.translate(end.result()))
         )
-
-    def on_unblocked(self, callback: Callable[[], None]) -> None:
-        pass
-
-    async def declare(self, topology: Topology) -> None:
-        await self._broker.declare(topology)
-
-    async def unbind(self, binding: Binding) -> None:
-        await self._broker.unbind(binding)
-
-    async def inspect(self, queue: str) -> QueueState:
-        return await self._broker.inspect(queue)
-
-    async def delete(self, queue: str) -> None:
-        await self._broker.delete(queue)
 
     async def sender(self) -> Sender:
         return await Sender(self._stream, self._broker).open()

@@ -6,9 +6,7 @@ cancelling only drains its credit, and the link goes once its last delivery is s
 
 import itertools
 from collections import Counter
-from collections.abc import Callable
-from datetime import timedelta
-from typing import Any
+from typing import Any, Unpack
 
 from proton import Disposition, int32
 
@@ -16,7 +14,7 @@ from moorline._transport.amqp10 import codec
 from moorline._transport.amqp10.brokers import Broker
 from moorline._transport.amqp10.channel import Channel, is_attached, take
 from moorline._transport.amqp10.stream import Stream
-from moorline._transport.interface import Delivery, Position, Refused
+from moorline._transport.interface import ConsumerOptions, Deliver, Delivery, Refused
 
 
 class Receiver(Channel):
@@ -28,7 +26,7 @@ class Receiver(Channel):
         self._node = broker.source(queue)
         self._link: Any = None  # the one that is attached to take more
         self._pushing = False
-        self._deliver: Callable[[Delivery], None] = lambda _: None
+        self._deliver: Deliver = lambda _: None
         self._tags = itertools.count(1)
         self._open: dict[int, tuple[Any, Any]] = {}
         self._held: Counter[Any] = Counter()  # by link
@@ -42,17 +40,12 @@ class Receiver(Channel):
         return int(self._link.credit) if self._pushing else 0
 
     async def consume(
-        self,
-        deliver: Callable[[Delivery], None],
-        prefetch: int,
-        timeout: timedelta | None = None,
-        priority: int = 0,
-        position: Position | None = None,
+        self, deliver: Deliver, prefetch: int, **options: Unpack[ConsumerOptions]
     ) -> None:
-        if position is not None:
+        if options.get("position") is not None:
             raise Refused("streams are read over amqp:// only")
         await self.cancel()
-        self._deliver = deliver
+        self._deliver, priority = deliver, options.get("priority")
         await self._start({"rabbitmq:priority": int32(priority)} if priority else None)
         self._pushing = True
         self._link.flow(prefetch)

@@ -1,6 +1,9 @@
 """Error texts that may leave the process: short, and without the values that were refused."""
 
 import re
+import traceback
+
+_TRACEBACK_LIMIT = 8_000
 
 # How Pydantic's errors quote their input, which may be a whole record with its password.
 _INPUT = re.compile(r", input_value=.{0,200}?(?=, input_type=)", re.DOTALL)
@@ -13,7 +16,7 @@ class Malformed(ValueError):
         super().__init__(clip(text, 1000))
 
 
-def without_inputs(text: str) -> str:
+def _without_inputs(text: str) -> str:
     return _INPUT.sub("", text)
 
 
@@ -24,9 +27,20 @@ def clip(text: str, limit: int = 2000) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def reason(error: BaseException) -> str:
-    """What the application's own validators, serializers or properties raised."""
+def message_of(error: BaseException) -> str:
     try:
-        return f"{type(error).__name__}: {clip(without_inputs(str(error)))}"
+        return clip(_without_inputs(str(error)))
     except Exception:
-        return type(error).__name__
+        return "<its __str__ failed>"
+
+
+def summary_of(error: BaseException) -> str:
+    return f"{type(error).__name__}: {message_of(error)}"
+
+
+def traceback_of(error: BaseException) -> str:
+    try:
+        lines = traceback.format_exception(error)
+    except Exception:  # from an attribute of its own, such as __notes__
+        lines = traceback.format_tb(error.__traceback__)
+    return clip(_without_inputs("".join(lines)), _TRACEBACK_LIMIT)
