@@ -121,7 +121,7 @@ class Consumer:
         await self.stop_recovering()
         self._trouble = "stopping"
         if self.receiver is not None:
-            async with self.quiesce(), at_most(CLOSE_TIMEOUT, Fault):
+            async with at_most(None, Fault), self.quiesce(), asyncio.timeout(CLOSE_TIMEOUT):
                 await self.receiver.cancel()
 
     async def close(self) -> None:

@@ -250,7 +250,7 @@ class RequestReceiver(ABC):
         if now >= job.awaited_until or self._session.closed:
             self._reports.remove(job)
             return
-        if request.monitor or self._session.can_publish:
+        if self._session.can_publish or self._rpc_format.stock_peers:  # theirs are few
             self._note(job)
         due = math.inf if self._rpc_format.stock_peers else next_report(now)
         self._reports.set(job, min(due, now + max(0.1, (request.monitor or math.inf) / 3)))
