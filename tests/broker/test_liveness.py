@@ -25,6 +25,7 @@ class Connection:
         action, expired = self.machine.tick(
             [self.publisher], traffic, blocked=blocked, can_probe=can_probe
         )
+        assert expired in ([], [self.publisher])
         if expired:
             self.replaced.append(self.now)
             self.machine.opened(self.publisher)
@@ -128,6 +129,16 @@ def test_a_quiet_node_is_probed_soon_after_a_burst_and_again_while_silent(traffi
     connection.tick(waiting=False, traffic=traffic)
     connection.run(after + 2, waiting=False, can_probe=True)
     assert connection.actions == [(TICK + after + more, Action.PROBE) for more in (0, 2)]
+
+
+def test_a_probe_whose_time_is_up_as_traffic_returns_is_no_channel_to_replace():
+    connection = Connection()
+    connection.machine.note_silence()
+    connection.run(
+        DEFAULTS.probe_period + DEFAULTS.new_channel - TICK, waiting=False, can_probe=True
+    )
+    connection.tick(waiting=False, traffic=1)
+    assert (connection.replaced, connection.machine.probe) == ([], None)
 
 
 @pytest.mark.parametrize(("age", "waited"), [(0, 2), (9, 2), (20, 11)])

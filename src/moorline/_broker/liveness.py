@@ -9,7 +9,7 @@ given up on the silent node. Time is counted in ticks, so a pause of this proces
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection
 from dataclasses import dataclass
 from enum import Enum
 
@@ -104,7 +104,7 @@ class Liveness:
         operation.was_waiting |= self.is_recovering  # so its short wait is rounded down to a tick
 
     def tick(
-        self, operations: Iterable[Operation], traffic: int, *, blocked: bool, can_probe: bool
+        self, operations: Collection[Operation], traffic: int, *, blocked: bool, can_probe: bool
     ) -> tuple[Action | None, list[Operation]]:
         """What to do with the connection, and whose channels to replace.
 
@@ -119,7 +119,7 @@ class Liveness:
         if traffic or blocked or any(each.answered for each in watched):
             self._heard_at, self.probe = self._now, None
         silent = [each for each in watched if self._count(each, blocked)]
-        expired = [each for each in silent if each is not self.probe and self._expire(each)]
+        expired = [each for each in silent if each in operations and self._expire(each)]
         return self._step(self._classify(silent, blocked, can_probe)), expired
 
     def _count(self, each: Operation, blocked: bool) -> bool:
