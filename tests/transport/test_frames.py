@@ -1,7 +1,12 @@
 """The frames that moorline packs and unpacks itself are pika's, however the bytes are cut up."""
 
 import asyncio
+import re
+from contextlib import suppress
+from datetime import UTC, datetime
+from decimal import Decimal
 from itertools import pairwise
+from pathlib import Path
 
 import pika
 import pytest
@@ -10,14 +15,14 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 from pika import frame, spec
 
-from moorline._transport.amqp091 import frames
-from moorline._transport.amqp091.stream import RawChannel, Stream
+from moorline._transport.amqp091 import frames, tables
+from moorline._transport.amqp091.stream import Stream
 from moorline._transport.interface import Message, Oversized, Unencodable
 
 FRAME_MAX = 4096
 
 texts = st.text(max_size=20)
-values = st.one_of(st.none(), st.booleans(), st.integers(-(2**63), 2**63 - 1), texts)
+values = st.one_of(st.none(), st.booleans(), st.integers(-(2**31), 2**63 - 1), texts)
 messages = st.builds(
     Message,
     exchange=texts,
@@ -66,16 +71,19 @@ def test_deliveries_and_confirms_come_in_order_wherever_the_reads_end(sent, data
         wanted += [(message, tag, flag, None), (tag, flag, bool(tag % 2))]
     cuts = sorted(data.draw(st.sets(st.integers(0, len(wire)), max_size=8)) | {0, len(wire)})
 
-    def on_pikas_confirm(confirm):
-        method = confirm.method
-        got.append((method.delivery_tag, method.multiple, type(method) is spec.Basic.Ack))
+    class Channel:
+        def on_content(self, method, message, defect):
+            got.append((message, method.delivery_tag, method.redelivered, defect))
+
+        def on_delivery(self, *found):
+            got.append((*found, None))
+
+        def on_confirm(self, *found):
+            got.append(found)
 
     async def read():
-        stream = Stream(pika.ConnectionParameters(heartbeat=5))
-        channel = stream._channels[1] = RawChannel(stream, 1, print)
-        channel._set_state(channel.OPEN)
-        channel.on_message = channel.on_confirm = lambda *found: got.append(found)
-        channel.add_callback(on_pikas_confirm, [spec.Basic.Ack, spec.Basic.Nack], one_shot=False)
+        stream = Stream(5)
+        assert [stream.add(Channel()) for _ in range(2)] == [0, 1]
         for start, end in pairwise(cuts):
             stream.data_received(wire[start:end])
 
@@ -97,3 +105,51 @@ def test_deliveries_and_confirms_come_in_order_wherever_the_reads_end(sent, data
 def test_what_does_not_fit_is_refused(change, fault):
     with pytest.raises(fault):
         frames.publication(1, replace(Message("", "q", b""), **change), True, FRAME_MAX)
+
+
+fields = st.recursive(
+    values
+    | st.integers(-(2**63), 2**63 - 1)
+    | st.binary(max_size=8)
+    | st.floats(allow_nan=False, allow_infinity=False)
+    | st.builds(
+        lambda n, places: Decimal(n).scaleb(-places),
+        st.integers(-(2**31), 2**31 - 1),
+        st.integers(0, 255),
+    )
+    | st.integers(0, 2**35).map(lambda seconds: datetime.fromtimestamp(seconds, UTC)),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(texts, inner, max_size=3),
+)
+
+
+@given(st.dictionaries(texts | st.just(b"\xff"), fields, max_size=4))
+def test_a_table_comes_back_as_it_was_and_in_the_bytes_of_a_recent_pika(table):
+    packed = tables.encode(table)
+    assert tables.decode(b"-" + packed, 1) == (table, len(packed) + 1)
+    if tuple(map(int, pika.__version__.split(".")[:2])) >= (1, 5):
+        pika.data.encode_table(pieces := [], table)
+        assert packed == b"".join(pieces)
+
+
+@given(st.dictionaries(texts, fields, max_size=3), st.data())
+def test_a_damaged_table_is_read_or_refused(table, data):
+    packed = bytearray(tables.encode(table))
+    packed[data.draw(st.integers(0, len(packed) - 1))] = data.draw(st.integers(0, 255))
+    with suppress(*tables.ERRORS):
+        assert isinstance(tables.decode(bytes(packed), 0)[0], dict)
+
+
+def test_headers_that_cannot_be_read_cost_a_message_nothing_else():
+    packed = b"".join(frames.publication(1, Message("", "q", b"", "id", {"h": None}), True, 4096))
+    header = packed[packed.index(b"\xce") + 8 : -1].replace(b"hV", b"h?")
+    message, defect = frames.Content(spec.Basic.GetOk(1, False, "", "q")).add(header)
+    assert (message, defect) == (Message("", "q", b"", "id"), "a field is of the unknown type '?'")
+
+
+def test_no_private_name_of_pika_is_used():
+    source = "".join(each.read_text() for each in Path(frames.__file__).parent.glob("*.py"))
+    assert set(re.findall(r"from pika(.*) import (.*)", source)) == {
+        ("", "spec"),
+        ("", "exceptions, frame, spec"),
+    }
+    assert not re.findall(r"\b(?:spec|frame|exceptions|method)(?:\.\w+)*\._\w+", source)

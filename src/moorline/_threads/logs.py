@@ -14,11 +14,7 @@ from contextlib import suppress
 
 _BACKLOG = 10_000
 _PATIENCE = 1.0
-_PIKA = (
-    *("callback", "channel", "connection", "credentials", "frame", "heartbeat"),
-    *("adapters.asyncio_connection", "adapters.base_connection"),
-)
-_LOGGERS = ("moorline", "asyncio", "proton", *(f"pika.{module}" for module in _PIKA))
+_LOGGERS = "moorline", "asyncio", "proton"
 
 _muted = contextvars.ContextVar("muted", default=False)
 

@@ -199,6 +199,7 @@ class ConsumerOptions(TypedDict, total=False):
     timeout: timedelta | None  # how long the broker lets a message stay unsettled
     priority: int  # consumers of a lower one get only what this one has no room for
     position: Position | None  # from where a stream is read
+    cancel_on_failover: bool  # when a mirrored queue gets a new leader
 
 
 class Receiver(Protocol):

@@ -76,15 +76,23 @@ def login_too_long(login: Login | None) -> Refused | None:
 class Watchdog:
     """Calls ``abort`` unless ``silent_checks`` is reset, as it is to be by any bytes that come."""
 
-    def __init__(self, heartbeat: int, abort: Callable[[Fault], None]) -> None:
+    def __init__(
+        self,
+        heartbeat: int,
+        abort: Callable[[Fault], None],
+        on_check: Callable[[], None] = lambda: None,
+    ) -> None:
         self.silent_checks = 0
+        self.leniency = 1.0  # a silence may be so many times as long as usual
+        self._on_check = on_check
         self._interval = heartbeat / _CHECKS_PER_TIMEOUT
         self._abort = abort
         self._timer: asyncio.TimerHandle | None = None
 
     def start(self) -> None:
-        if self.silent_checks >= _SILENT_CHECKS:
-            self._abort(Silence(f"no heartbeat for {self._interval * _SILENT_CHECKS:g} s"))
+        self._on_check()
+        if self.silent_checks >= _SILENT_CHECKS * self.leniency:
+            self._abort(Silence(f"no heartbeat for {self._interval * self.silent_checks:g} s"))
         else:
             self.silent_checks += 1
             self._timer = asyncio.get_running_loop().call_later(self._interval, self.start)

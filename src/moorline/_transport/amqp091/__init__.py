@@ -1,1 +1,1 @@
-"""AMQP 0-9-1, on pika."""
+"""AMQP 0-9-1. pika packs and unpacks its methods, through public names that every release has."""

@@ -1,19 +1,20 @@
 """AMQP 0-9-1 connections."""
 
 import asyncio
-import logging
+import math
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
-from typing import Any
 
-import pika
-from pika.credentials import ExternalCredentials
+from pika import spec
 
 from moorline._core.settings import Endpoint
 from moorline._transport import sockets
-from moorline._transport.amqp091.channels import Channel, Receiver, Sender
+from moorline._transport.amqp091.channel import Channel
 from moorline._transport.amqp091.faults import translate, translate_opening
-from moorline._transport.amqp091.stream import RawChannel, Stream
+from moorline._transport.amqp091.handshake import ControlChannel
+from moorline._transport.amqp091.receiver import Receiver
+from moorline._transport.amqp091.sender import Sender
+from moorline._transport.amqp091.stream import Stream
 from moorline._transport.interface import (
     Binding,
     Connection,
@@ -25,55 +26,39 @@ from moorline._transport.interface import (
 )
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """pika warns of each "not found", which on our channels may be just the answer to a look."""
-    match record.args:
-        case (pika.spec.NOT_FOUND, _, RawChannel()):
-            return False
-    return True
-
-
-logging.getLogger("pika.channel").addFilter(_is_news)
-
-
 async def dial(endpoint: Endpoint) -> Connection:
-    parameters = pika.ConnectionParameters(
-        endpoint.host,
-        endpoint.port,
-        endpoint.vhost,
-        pika.PlainCredentials(*endpoint.login) if endpoint.login else ExternalCredentials(),
-        heartbeat=endpoint.heartbeat,
-        client_properties={"product": "moorline", "connection_name": endpoint.label},
-    )
-    # pika disconnects on a larger message. Take whatever a broker can hold, and let the layers
-    # above set that one message aside.
-    parameters.max_inbound_message_body_size = parameters.MAX_INBOUND_MESSAGE_BODY_SIZE_LIMIT
-    stream = Stream(parameters)
+    stream = Stream(endpoint.heartbeat)
+    control = ControlChannel(stream)
+    await sockets.connect(stream, endpoint)
     try:
-        await sockets.connect(stream, endpoint)
-        await asyncio.wait((stream.opened, stream.ended), return_when=asyncio.FIRST_COMPLETED)
-    except Fault:
-        raise
-    except BaseException:
+        properties = await control.log_in(endpoint)
+        cluster = str(properties.get("cluster_name", ""))
+        connection = Amqp091Connection(stream, control, endpoint, cluster)
+        if endpoint.patience != endpoint.heartbeat:  # the broker's own heartbeats are too rare
+            stream.on_quiet = (await Channel(stream).open()).ping
+    except BaseException as error:
         stream.abort(Fault("gave up on the handshake"))
+        if control.closed.done() and error is control.closed.result():
+            raise translate_opening(stream.ended.result(), endpoint) from None
         raise
-    if stream.ended.done():
-        raise translate_opening(stream.ended.result(), endpoint)
-    return PikaConnection(stream)
+    stream.watchdog.start()
+    return connection
 
 
-class PikaConnection:
+class Amqp091Connection:
     manages = True
 
-    def __init__(self, stream: Stream) -> None:
-        self._stream = stream
+    def __init__(
+        self, stream: Stream, control: ControlChannel, endpoint: Endpoint, cluster: str
+    ) -> None:
         self.closed: asyncio.Future[Fault] = asyncio.get_running_loop().create_future()
         self.blocked: str | None = None
-        self.cluster = str((stream.server_properties or {}).get("cluster_name", ""))
+        self.cluster = cluster
         self.on_unblocked: Callable[[], None] = lambda: None
+        self._stream, self._control = stream, control
+        self._slower_while_blocked = (endpoint.patience or math.inf) / endpoint.heartbeat
         stream.ended.add_done_callback(lambda end: self.closed.set_result(translate(end.result())))
-        stream.add_on_connection_blocked_callback(self._on_blocked)
-        stream.add_on_connection_unblocked_callback(self._on_unblocked)
+        control.on_blocked = self._on_blocked
 
     async def declare(self, topology: Topology) -> None:
         try:
@@ -85,56 +70,39 @@ class PikaConnection:
 
     async def _declare(self, topology: Topology) -> None:
         async with self._channel() as channel:
-            for exchange in topology.exchanges:
-                if exchange.if_missing and await self._has_exchange(exchange.name):
-                    continue
-                await channel.request(
-                    channel.raw.exchange_declare,
-                    exchange.name,
-                    exchange.kind,
-                    passive=exchange.passive,
-                    durable=exchange.durable,
-                    auto_delete=exchange.auto_delete,
-                    arguments=exchange.arguments,
-                )
-            for queue in topology.queues:
-                await channel.request(
-                    channel.raw.queue_declare,
-                    queue.name,
-                    durable=queue.durable,
-                    auto_delete=queue.auto_delete,
-                    arguments=dict(queue.arguments),
-                )
-            for bind in topology.bindings:
-                await channel.request(
-                    channel.raw.exchange_bind if bind.to_exchange else channel.raw.queue_bind,
-                    bind.queue,
-                    bind.exchange,
-                    bind.key,
-                    dict(bind.arguments),
-                )
+            for x in topology.exchanges:
+                if not (x.if_missing and await self._has_exchange(x.name)):
+                    flags = x.passive, x.durable, x.auto_delete
+                    declare = spec.Exchange.Declare(0, x.name, x.kind, *flags)
+                    await channel.request(declare, x.arguments)
+            for q in topology.queues:
+                own = spec.Queue.Declare(0, q.name, durable=q.durable, auto_delete=q.auto_delete)
+                await channel.request(own, q.arguments)
+            for b in topology.bindings:
+                bind = spec.Exchange.Bind if b.to_exchange else spec.Queue.Bind
+                await channel.request(bind(0, b.queue, b.exchange, b.key), b.arguments)
 
     async def _has_exchange(self, name: str) -> bool:
         with suppress(NotFound):
             async with self._channel() as channel:
-                await channel.request(channel.raw.exchange_declare, name, passive=True)
+                await channel.request(spec.Exchange.Declare(0, name, "direct", passive=True))
             return True
         return False
 
     async def unbind(self, binding: Binding) -> None:
+        unbind = spec.Exchange.Unbind if binding.to_exchange else spec.Queue.Unbind
         async with self._channel() as channel:
-            raw, where = channel.raw, (binding.queue, binding.exchange, binding.key)
-            unbind = raw.exchange_unbind if binding.to_exchange else raw.queue_unbind
-            await channel.request(unbind, *where, dict(binding.arguments))
+            method = unbind(0, binding.queue, binding.exchange, binding.key)
+            await channel.request(method, binding.arguments)
 
     async def inspect(self, queue: str) -> QueueState:
         async with self._channel() as channel:
-            answer = await channel.request(channel.raw.queue_declare, queue, passive=True)
+            answer = await channel.request(spec.Queue.Declare(0, queue, passive=True))
         return QueueState(answer.message_count, answer.consumer_count)
 
     async def delete(self, queue: str) -> None:
         async with self._channel() as channel:
-            await channel.request(channel.raw.queue_delete, queue)
+            await channel.request(spec.Queue.Delete(0, queue))
 
     async def sender(self) -> Sender:
         return await Sender(self._stream).open()
@@ -144,9 +112,11 @@ class PikaConnection:
 
     async def close(self) -> None:
         try:
-            if self._stream.is_open and self.blocked is None:
-                self._stream.close()
-                await asyncio.shield(self.closed)
+            if self.blocked is None:
+                own = (each for each in self._stream.channels if isinstance(each, Channel))
+                await asyncio.gather(*(each.close() for each in own if each.number))
+                with suppress(Fault):
+                    await self._control.request(spec.Connection.Close(200, "", 0, 0))
         finally:
             self.abort(Fault("closed by this process"))
         await asyncio.shield(self.closed)
@@ -163,9 +133,9 @@ class PikaConnection:
         finally:
             channel.abandon()
 
-    def _on_blocked(self, _: object, notice: Any) -> None:
-        self.blocked = str(notice.method.reason)
-
-    def _on_unblocked(self, *_: object) -> None:
-        self.blocked = None
-        self.on_unblocked()
+    def _on_blocked(self, reason: str | None) -> None:
+        """The broker then reads no ping, so only its own heartbeats show that it lives."""
+        self.blocked = reason
+        self._stream.watchdog.leniency = 1 if reason is None else self._slower_while_blocked
+        if reason is None:
+            self.on_unblocked()

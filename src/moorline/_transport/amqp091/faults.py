@@ -1,12 +1,12 @@
-"""pika's errors and RabbitMQ's reply codes, translated once into the interface's faults."""
+"""RabbitMQ's reply codes, translated once into the interface's faults."""
 
 import re
+from typing import Any
 
-from pika import exceptions, spec
+from pika import spec
 
 from moorline._core.settings import Endpoint
 from moorline._transport import rabbitmq, sockets
-from moorline._transport.amqp091.stream import Ended
 from moorline._transport.interface import Fault, NotFound, Oversized, Refused
 
 _PERMANENT = (
@@ -18,17 +18,27 @@ _PERMANENT = (
 )
 
 
+class ClosedByBroker(Exception):
+    def __init__(self, close: Any) -> None:
+        self.code, self.text = int(close.reply_code), str(close.reply_text)
+
+
+class NotAmqp(Fault):
+    def __init__(self) -> None:
+        super().__init__("it does not answer in AMQP")
+
+
 def translate(error: BaseException) -> Fault:
-    match error:
-        case Ended():
-            return translate(error.reason)
-        case exceptions.ChannelClosedByBroker() | exceptions.ConnectionClosedByBroker():
-            return _from_reply(error.reply_code, str(error.reply_text))
-        case exceptions.ChannelClosedByClient() | exceptions.ConnectionClosedByClient():
-            return Fault("closed by this process")
-        case exceptions.ConnectionWrongStateError():
-            return Fault("the connection has closed")
-    return sockets.translate(error)
+    if not isinstance(error, ClosedByBroker):
+        return sockets.translate(error)
+    if error.code == spec.NOT_FOUND:
+        return NotFound(error.text)
+    if error.code == spec.PRECONDITION_FAILED and "message size" in error.text:
+        limit = re.search(r"max size (\d+)", error.text)
+        return Oversized(error.text, int(limit[1]) if limit else None)
+    if cure := rabbitmq.cure_for(error.text):
+        return Refused(error.text, cure)
+    return Refused(error.text) if error.code in _PERMANENT else Fault(error.text)
 
 
 def translate_opening(error: BaseException, endpoint: Endpoint) -> Fault:
@@ -36,23 +46,10 @@ def translate_opening(error: BaseException, endpoint: Endpoint) -> Fault:
     match error:
         case OSError():
             return sockets.translate_opening(error)
-        case exceptions.AuthenticationError():
-            return Refused(f"it does not offer {error.args[0]} login", "Check auth_mechanism")
-        case exceptions.ConnectionClosedByBroker(reply_code=spec.ACCESS_REFUSED):
+        case ClosedByBroker(code=spec.ACCESS_REFUSED):
             return sockets.login_refused(endpoint)
-        case exceptions.ConnectionClosedByBroker(reply_code=spec.NOT_ALLOWED):
-            return Refused(error.reply_text, rabbitmq.VHOST_CURE)
-        case exceptions.InvalidFrameError() | exceptions.FrameTooLargeError():
-            return Refused("it does not answer in AMQP", "Check the port, and amqp:// or amqps://")
+        case ClosedByBroker(code=spec.NOT_ALLOWED):
+            return Refused(error.text, rabbitmq.VHOST_CURE)
+        case NotAmqp():
+            return Refused(str(error), "Check the port, and amqp:// or amqps://")
     return translate(error)
-
-
-def _from_reply(code: int, text: str) -> Fault:
-    if code == spec.NOT_FOUND:
-        return NotFound(text)
-    if code == spec.PRECONDITION_FAILED and "message size" in text:
-        limit = re.search(r"max size (\d+)", text)
-        return Oversized(text, int(limit[1]) if limit else None)
-    if cure := rabbitmq.cure_for(text):
-        return Refused(text, cure)
-    return Refused(text) if code in _PERMANENT else Fault(text)

@@ -1,23 +1,29 @@
-"""The frames of a message, packed and unpacked without pika's objects in between. No I/O.
+"""Frames, packed and unpacked. No I/O.
 
-Those objects cost as much as all the rest of a call. Tables, every other frame and any delivery
-that is not plain are left to pika. tests/transport/test_frames.py holds it to pika's bytes.
+pika's classes stand for methods. A message does without them, since they would cost as much as all
+the rest of a call. tests/transport/test_frames.py holds it to pika's bytes.
 """
 
 import struct
-from collections.abc import Callable
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from pika import data, exceptions, frame, spec
+from pika import exceptions, frame, spec
 
-from moorline._transport.interface import Message, Oversized, Unencodable
+from moorline._transport.amqp091 import tables
+from moorline._transport.amqp091.tables import short_string, text_or_bytes
+from moorline._transport.interface import Message, Oversized, Refused, Unencodable
+
+HEARTBEAT = frame.Heartbeat().marshal()
 
 FRAME = struct.Struct(">BHI")  # kind, channel, size; after the payload comes one more byte
 METHOD = struct.Struct(">BHII")  # and the method's number
 TAG = struct.Struct(">QB")  # and a flag
 
 _HEADER = struct.Struct(">BHIHHQH")  # and class, weight, the body's size, which properties follow
+_CONTENT = struct.Struct(">HHQH")  # the same, without the frame's own part
+_SETTLEMENT = struct.Struct(">BHIIQBB")
 _END = b"\xce"
 _BYTE = [bytes([n]) for n in range(256)]
 _LONG = struct.Struct(">Q")
@@ -36,12 +42,32 @@ _EXPIRATION = spec.BasicProperties.FLAG_EXPIRATION
 _MESSAGE_ID = spec.BasicProperties.FLAG_MESSAGE_ID
 _TIMESTAMP = spec.BasicProperties.FLAG_TIMESTAMP
 _TYPE = spec.BasicProperties.FLAG_TYPE
+_USER_ID = spec.BasicProperties.FLAG_USER_ID
 _APP_ID = spec.BasicProperties.FLAG_APP_ID
-_UNUSUAL = 0x0017
 
-_table: Callable[[bytes, int], Any] = data.decode_table
+_ERRORS = exceptions.AMQPError, TypeError, *tables.ERRORS
 
-_ERRORS = exceptions.AMQPError, ValueError, TypeError, IndexError, AttributeError, struct.error
+
+def method(channel: int, method: Any, arguments: Mapping[str, Any] | None = None) -> bytes:
+    """``arguments`` are for a method that ends in a table. Raises ``Refused``."""
+    try:
+        payload: bytes = method.INDEX.to_bytes(4) + b"".join(method.encode())
+        if arguments:
+            payload = payload[:-4] + tables.encode(arguments)
+    except exceptions.ShortStringTooLong as error:
+        raise Refused(f"a name is over AMQP's limit of 255 bytes: {error.args[0]!r:.60}") from None
+    except tables.ERRORS as error:
+        raise Refused(f"AMQP cannot carry an argument: {error}") from None
+    return FRAME.pack(1, channel, len(payload)) + payload + _END
+
+
+def read_method(index: int, payload: bytes) -> Any:
+    return spec.methods[index]().decode(payload, 4)
+
+
+def settlement(channel: int, index: int, tag: int, flags: int) -> bytes:
+    """An acknowledgement, or one of the two negative ones."""
+    return _SETTLEMENT.pack(1, channel, 13, index, tag, flags, 0xCE)
 
 
 def publication(channel: int, message: Message, mandatory: bool, frame_max: int) -> list[bytes]:
@@ -66,7 +92,7 @@ def publication(channel: int, message: Message, mandatory: bool, frame_max: int)
 
 def delivery(received: bytes, method: int, header: int) -> tuple[Message, int, bool, int] | None:
     """The message whose method and header frames start there, its tag, whether it is redelivered,
-    and where it ends. None unless it is all there, in one body frame, and plain."""
+    and where it ends. None unless it is all there, in one body frame, and readable."""
     try:
         kind, channel, size, _, _, length, flags = _HEADER.unpack_from(received, header)
         body = header + size + _OVERHEAD
@@ -83,10 +109,34 @@ def delivery(received: bytes, method: int, header: int) -> tuple[Message, int, b
         tag, redelivered = TAG.unpack_from(received, at)
         exchange, key = _route(received[at + TAG.size : header - 1])
         message = Message(exchange, key, received[body + FRAME.size : end - 1])
-        _read_properties(message, flags, received[header + _HEADER.size : body - 1])
-    except (*_ERRORS, RecursionError):
+        if _read_properties(message, flags, received[header + _HEADER.size : body - 1]):
+            return None
+    except _ERRORS:
         return None
     return message, tag, bool(redelivered), end
+
+
+class Content:
+    """A message that comes frame by frame, after the method that carries it."""
+
+    def __init__(self, method: Any) -> None:
+        self.method = method
+        self._header = b""
+        self._parts: list[bytes] = []
+        self._missing = 0
+
+    def add(self, payload: bytes) -> tuple[Message, str | None] | None:
+        """Once it is whole: the message, and why its headers could not be read."""
+        if self._header:
+            self._parts.append(payload)
+            self._missing -= len(payload)
+        else:
+            self._header, self._missing = payload, _CONTENT.unpack_from(payload)[2]
+        if self._missing > 0:
+            return None
+        body, flags = b"".join(self._parts), _CONTENT.unpack_from(self._header)[3]
+        message = Message(self.method.exchange, _name(self.method.routing_key), body)
+        return message, _read_properties(message, flags, self._header[_CONTENT.size :])
 
 
 @lru_cache(1024)
@@ -99,14 +149,12 @@ def _route(packed: bytes) -> tuple[str, str]:
     return packed[1 : packed[0] + 1].decode(), packed[packed[0] + 2 :].decode()
 
 
-def _short(text: str | bytes) -> bytes:
-    encoded = text if isinstance(text, bytes) else text.encode()
-    if len(encoded) > 255:
-        raise ValueError(f"{text!r:.60} is over the limit of 255 bytes")
-    return _BYTE[len(encoded)] + encoded
+def _name(text: str | bytes) -> str:
+    """An id or a routing key must be text, even if it is not UTF-8."""
+    return text.hex()[:255] if isinstance(text, bytes) else text
 
 
-_common = lru_cache(1024)(_short)
+_common = lru_cache(1024)(short_string)
 
 
 def _properties(message: Message) -> tuple[int, bytes]:
@@ -120,7 +168,7 @@ def _properties(message: Message) -> tuple[int, bytes]:
         parts.append(_common(message.content_encoding))
     if message.headers is not None:
         flags |= _HEADERS
-        data.encode_table(parts, message.headers)
+        parts.append(tables.encode(message.headers))
     if message.delivery_mode is not None:
         flags |= _DELIVERY_MODE
         parts.append(_BYTE[message.delivery_mode])
@@ -129,7 +177,7 @@ def _properties(message: Message) -> tuple[int, bytes]:
         parts.append(_BYTE[message.priority])
     if message.correlation_id is not None:
         flags |= _CORRELATION_ID
-        parts.append(_short(message.correlation_id))
+        parts.append(short_string(message.correlation_id))
     if message.reply_to is not None:
         flags |= _REPLY_TO
         parts.append(_common(message.reply_to))
@@ -138,7 +186,7 @@ def _properties(message: Message) -> tuple[int, bytes]:
         parts.append(_common(str(message.expiration)))
     if message.message_id is not None:
         flags |= _MESSAGE_ID
-        parts.append(_short(message.message_id))
+        parts.append(short_string(message.message_id))
     if message.timestamp is not None:
         flags |= _TIMESTAMP
         parts.append(_LONG.pack(message.timestamp))
@@ -151,19 +199,23 @@ def _properties(message: Message) -> tuple[int, bytes]:
     return flags, b"".join(parts)
 
 
-def _read_properties(message: Message, flags: int, packed: bytes) -> None:
-    """A string is a byte of length and its text. Each slice below moves ``at`` past its string."""
-    at = 0
-    if flags & _UNUSUAL:
-        raise ValueError("it has a user id, a cluster id or more flags")
+def _read_properties(message: Message, flags: int, packed: bytes) -> str | None:
+    """Returns why the headers could not be read, if so.
+
+    A string is a byte of length and its text. Each slice below moves ``at`` past its string.
+    """
+    at, defect = 0, None
     if flags & _CONTENT_TYPE:
-        message.content_type = packed[at + 1 : (at := at + 1 + packed[at])].decode()
+        message.content_type = text_or_bytes(packed[at + 1 : (at := at + 1 + packed[at])])
     else:
         message.content_type = None
     if flags & _CONTENT_ENCODING:
-        message.content_encoding = packed[at + 1 : (at := at + 1 + packed[at])].decode()
+        message.content_encoding = text_or_bytes(packed[at + 1 : (at := at + 1 + packed[at])])
     if flags & _HEADERS:
-        message.headers, at = _table(packed, at)
+        try:
+            message.headers, at = tables.decode(packed, at)
+        except tables.ERRORS as error:
+            defect, at = str(error), tables.span(packed, at)[1]
     if flags & _DELIVERY_MODE:
         message.delivery_mode, at = packed[at], at + 1
     else:
@@ -171,16 +223,19 @@ def _read_properties(message: Message, flags: int, packed: bytes) -> None:
     if flags & _PRIORITY:
         message.priority, at = packed[at], at + 1
     if flags & _CORRELATION_ID:
-        message.correlation_id = packed[at + 1 : (at := at + 1 + packed[at])].decode()
+        message.correlation_id = text_or_bytes(packed[at + 1 : (at := at + 1 + packed[at])])
     if flags & _REPLY_TO:
-        message.reply_to = packed[at + 1 : (at := at + 1 + packed[at])].decode()
+        message.reply_to = text_or_bytes(packed[at + 1 : (at := at + 1 + packed[at])])
     if flags & _EXPIRATION:
         message.expiration = int(packed[at + 1 : (at := at + 1 + packed[at])])
     if flags & _MESSAGE_ID:
-        message.message_id = packed[at + 1 : (at := at + 1 + packed[at])].decode()
+        message.message_id = _name(text_or_bytes(packed[at + 1 : (at := at + 1 + packed[at])]))
     if flags & _TIMESTAMP:
         [message.timestamp], at = _LONG.unpack_from(packed, at), at + 8
     if flags & _TYPE:
-        message.type = packed[at + 1 : (at := at + 1 + packed[at])].decode()
+        message.type = text_or_bytes(packed[at + 1 : (at := at + 1 + packed[at])])
+    if flags & _USER_ID:
+        at += 1 + packed[at]
     if flags & _APP_ID:
-        message.app_id = packed[at + 1 : at + 1 + packed[at]].decode()
+        message.app_id = text_or_bytes(packed[at + 1 : at + 1 + packed[at]])
+    return defect

@@ -1,195 +1,153 @@
-"""pika's asyncio connection, fed from one of asyncio's own streams.
-
-pika's adapter can be given its bytes from outside. Using that has four gains over its built-in
-socket code: a connect can be cancelled at any stage, TLS errors keep their type, one turn of the
-loop makes one write, and a lost connection is not logged five times over. This is the only module
-that touches pika's underscored hooks.
-"""
+"""A socket as AMQP 0-9-1 frames. Each goes to its channel, and a turn of the loop is one write."""
 
 import asyncio
 import logging
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
-import pika
-from pika import exceptions, frame, spec
-from pika.adapters.asyncio_connection import AsyncioConnection
-from pika.channel import Channel
-from pika.credentials import PlainCredentials
+from pika import spec
 
 from moorline._transport import sockets
 from moorline._transport.amqp091 import frames
+from moorline._transport.amqp091.faults import NotAmqp, translate
 from moorline._transport.interface import Fault, Message
 
 log = logging.getLogger("moorline")
 
 _DELIVER, _ACK, _NACK = (m.INDEX for m in (spec.Basic.Deliver, spec.Basic.Ack, spec.Basic.Nack))
+_KINDS = spec.FRAME_METHOD, spec.FRAME_HEADER, spec.FRAME_BODY, spec.FRAME_HEARTBEAT
+_LARGEST_FRAME = 2**24  # RabbitMQ's own headers can take one past the size that was agreed
 
 
-class RawChannel(Channel):
-    """Hands over every message. pika itself would discard one with unreadable headers."""
+class Handler(Protocol):
+    def on_method(self, method: Any) -> None: ...
 
-    #: With its tag, whether it is redelivered, and why its properties could not be read.
-    on_message: Callable[[Message, int, bool, str | None], None]
-    #: With the last number, whether all before it are meant too, and whether it is positive.
-    on_confirm: Callable[[int, bool, bool], None]
+    def on_content(self, method: Any, message: Message, defect: str | None) -> None:
+        """With why its headers could not be read."""
 
-    def forget_consumers(self) -> None:
-        """So that closing does not cancel them first."""
-        self._consumers.clear()
+    def on_delivery(self, message: Message, tag: int, redelivered: bool) -> None:
+        """The same, for the usual delivery that has come in one piece."""
 
-    def _on_deliver(
-        self, method_frame: frame.Method[Any], header: frame.Header, body: bytes
-    ) -> None:
-        if self.is_open:
-            about, defect = method_frame.method, header.decode_error
-            message = _message(about, header.properties, body)
-            self.on_message(
-                message, about.delivery_tag, about.redelivered, repr(defect) if defect else None
-            )
+    def on_confirm(self, last: int, multiple: bool, positive: bool) -> None: ...
 
-    def _on_getok(self, method_frame: frame.Method[Any], header: frame.Header, body: bytes) -> None:
-        self._on_getok_callback = None
-        self._on_deliver(method_frame, header, body)
+    def on_ended(self, fault: Fault) -> None: ...
 
 
-class Stream(AsyncioConnection, asyncio.Protocol):
-    """``opened`` is done after the AMQP handshake, ``ended`` once the socket is released."""
+class Stream(asyncio.Protocol):
+    """``ended`` is done once the socket is released."""
 
-    def __init__(self, parameters: pika.ConnectionParameters) -> None:
+    def __init__(self, heartbeat: int) -> None:
         self._loop = asyncio.get_running_loop()
-        self.opened: asyncio.Future[None] = self._loop.create_future()
         self.ended: asyncio.Future[BaseException] = self._loop.create_future()
+        self.frame_max, self.channel_max = spec.FRAME_MAX_SIZE, 65_535
+        self.watchdog = sockets.Watchdog(heartbeat, self.abort, self._on_check)
+        self.on_quiet: Callable[[], None] = lambda: None
+        self._channels: dict[int, Handler] = {}
+        self._free_numbers: list[int] = []
+        self._contents: dict[int, frames.Content] = {}  # that have partly come, by channel
         self._socket: asyncio.Transport | None = None
+        self._reason: BaseException | None = None
         self._outgoing: list[bytes] = []
-        self._unread = b""  # too little of a frame to tell what it is
-        self._pikas = 0  # bytes still to come of a frame that pika has the start of
-        self._watchdog = sockets.Watchdog(cast(int, parameters.heartbeat), self.abort)
-        super().__init__(
-            parameters,
-            on_open_callback=self._on_opened,
-            on_open_error_callback=lambda *_: None,
-            custom_ioloop=self._loop,
-            internal_connection_workflow=False,
-        )
+        self._unread = b""
+        self._has_written = False  # since the watchdog's last check
+        self._unsent = 0  # bytes, at that check
 
-    def abort(self, reason: Exception) -> None:
-        if not self.is_closed:
-            self._terminate_stream(self._error or reason)
+    def add(self, channel: Handler) -> int:
+        """Returns its number. The first is the connection's own."""
+        number = self._free_numbers.pop() if self._free_numbers else len(self._channels)
+        if number > self.channel_max:  # those that hang are freed only with their connection
+            self.abort(Fault(f"it has all of the {self.channel_max} channels that it may have"))
+        if self._reason is not None:
+            raise translate(self._reason)
+        self._channels[number] = channel
+        return number
+
+    def remove(self, number: int) -> None:
+        del self._channels[number]
+        self._free_numbers.append(number)
+
+    @property
+    def channels(self) -> list[Handler]:
+        return list(self._channels.values())
 
     def write(self, parts: list[bytes]) -> None:
         if not self._outgoing:
             self._loop.call_soon(self._flush)
         self._outgoing += parts
 
+    def abort(self, reason: BaseException) -> None:
+        self._reason = self._reason or reason
+        if self._socket is not None:
+            sockets.abort(self, self._socket)
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._socket = cast(asyncio.Transport, transport)
         sockets.own(self, transport)
-        self._on_stream_connected()
 
     def data_received(self, data: bytes) -> None:
-        self._watchdog.silent_checks = 0
+        self.watchdog.silent_checks = 0
         try:
             self._read(self._unread + data if self._unread else data)
-        except Exception as error:  # the frame buffer is in an unknown state
+        except Exception as error:  # the stream is in an unknown state
             log.debug("cannot read what the broker sent", exc_info=True)
             self.abort(error)
 
     def connection_lost(self, exc: Exception | None) -> None:
         sockets.release(self)
+        self.watchdog.stop()
         self._socket = None
-        self._watchdog.stop()
-        login, refusal = self.params.credentials, None
-        if self.connection_state == self.CONNECTION_START and isinstance(login, PlainCredentials):
-            refusal = sockets.login_too_long((login.username or "", login.password or ""))
-        reason = self._error or refusal or exc or Fault("the other side closed the connection")
-        # pika guesses at, and logs, the cause of its own error types; ours are left alone.
-        self._on_stream_terminated(Ended(reason))
-        self.ended.set_result(reason)
+        self._reason = self._reason or exc or Fault("the other side closed the connection")
+        self.ended.set_result(self._reason)
+        for channel in self.channels:
+            channel.on_ended(translate(self._reason))
 
     def _read(self, data: bytes) -> None:
-        """Take whole deliveries and confirms, and give every other frame to pika, in order."""
-        at, size, self._unread = self._pikas, len(data), b""
-        if at:
-            self._on_data_available(data[:at])
-        while at < size:
-            if at + frames.FRAME.size > size:
-                self._unread = data[at:]
-                at = size
-                break
+        at, size = 0, len(data)
+        while at + frames.FRAME.size <= size:
             kind, number, length = frames.FRAME.unpack_from(data, at)
-            end = at + frames.FRAME.size + length + 1
-            channel: Any = self._channels.get(number)
-            if (
-                kind == spec.FRAME_METHOD
-                and end <= size
-                and channel is not None
-                and channel.is_open
-            ):
-                method = frames.METHOD.unpack_from(data, at)[3]
-                if method == _DELIVER and (found := frames.delivery(data, at, end)):
-                    channel.on_message(found[0], found[1], found[2], None)
-                    at = found[3]
-                    continue
-                if method in (_ACK, _NACK):
-                    last, flags = frames.TAG.unpack_from(data, at + frames.METHOD.size)
-                    channel.on_confirm(last, bool(flags & 1), method == _ACK)
-                    at = end
-                    continue
-            self._on_data_available(data[at:end])
+            if kind not in _KINDS or length > _LARGEST_FRAME:
+                raise NotAmqp
+            if (end := at + frames.FRAME.size + length + 1) > size:
+                break
+            if data[end - 1] != spec.FRAME_END:
+                raise NotAmqp
+            channel = self._channels.get(number)
+            index = frames.METHOD.unpack_from(data, at)[3] if kind == spec.FRAME_METHOD else None
+            if channel is None or kind == spec.FRAME_HEARTBEAT:
+                pass
+            elif index == _DELIVER and (found := frames.delivery(data, at, end)):
+                message, tag, redelivered, end = found
+                channel.on_delivery(message, tag, redelivered)
+            elif index in (_ACK, _NACK):
+                last, flags = frames.TAG.unpack_from(data, at + frames.METHOD.size)
+                channel.on_confirm(last, bool(flags & 1), index == _ACK)
+            else:
+                self._read_other(channel, number, index, data[at + frames.FRAME.size : end - 1])
             at = end
-        self._pikas = at - size
-        self.bytes_received += 1  # by which pika's heartbeats know that the broker lives
+        self._unread = data[at:]
 
-    def _on_opened(self, _: object) -> None:
-        self.opened.set_result(None)
-        self._watchdog.start()
+    def _read_other(self, channel: Handler, number: int, index: int | None, payload: bytes) -> None:
+        if index is None:
+            if found := (content := self._contents[number]).add(payload):
+                del self._contents[number]
+                channel.on_content(content.method, *found)
+        elif spec.has_content(index):
+            self._contents[number] = frames.Content(frames.read_method(index, payload))
+        else:
+            channel.on_method(frames.read_method(index, payload))
 
-    def _create_channel(self, channel_number: int, on_open_callback: Any) -> Channel:
-        return RawChannel(self, channel_number, on_open_callback)
-
-    def _adapter_emit_data(self, data: bytes) -> None:
-        self.write([data])
+    def _on_check(self) -> None:
+        unsent = self._socket.get_write_buffer_size() if self._socket else 0
+        if unsent < self._unsent:  # the broker is reading a large message, and then answers
+            self.watchdog.silent_checks = 0
+        if self.watchdog.silent_checks > 1:
+            self.on_quiet()
+        if not self._has_written:
+            self.write([frames.HEARTBEAT])
+        self._has_written, self._unsent = False, unsent
 
     def _flush(self) -> None:
-        data = b"".join(self._outgoing)
+        data, self._has_written = b"".join(self._outgoing), True
         self._outgoing.clear()
         if self._socket is not None and not self._socket.is_closing():
             self._socket.write(data)
-
-    def _adapter_disconnect_stream(self) -> None:
-        if self._socket is not None:
-            sockets.abort(self, self._socket)
-
-
-class Ended(exceptions.AMQPError):
-    """Tells pika's channels why their connection ended."""
-
-    def __init__(self, reason: BaseException) -> None:
-        super().__init__(reason)
-        self.reason = reason
-
-
-def _message(method: Any, properties: Any, body: bytes) -> Message:
-    return Message(
-        method.exchange,
-        _text(method.routing_key) or "",
-        body,
-        _text(properties.message_id),
-        properties.headers,
-        properties.content_type,
-        properties.content_encoding,
-        None if properties.expiration is None else int(properties.expiration),
-        properties.timestamp,
-        properties.type,
-        properties.correlation_id,
-        properties.reply_to,
-        properties.app_id,
-        properties.priority,
-        properties.delivery_mode,
-    )
-
-
-def _text(value: str | bytes | None) -> str | None:
-    """pika leaves a short string as bytes when it is not UTF-8."""
-    return value.hex()[:255] if isinstance(value, bytes) else value
