@@ -260,19 +260,18 @@ async def test_a_debug_log_handler_can_be_the_first_to_use_the_bus(processes):
     process = processes.script("""
         import logging, threading, moorline
         bus, threads = moorline.blocking.connect(heartbeat=1), {}
-        beat = threading.Event()
+        opened = threading.Event()
 
         class Publishing(logging.Handler):
             def emit(self, record):
                 threads[threading.current_thread().name] = record.name
-                if not record.name.startswith("pika"):
-                    bus.publish("log", record.getMessage())
-                elif "Sending heartbeat" in record.getMessage():
-                    beat.set()
+                bus.publish("log", record.getMessage())
+                if "connection opened" in record.getMessage():
+                    opened.set()
 
         logging.basicConfig(level=logging.DEBUG, handlers=[Publishing()])
         logging.info("first")
-        assert beat.wait(30)
+        assert opened.wait(30)
         assert "moorline" not in threads, threads
     """)
     assert await process.exit_code() == 0

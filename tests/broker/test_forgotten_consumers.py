@@ -22,7 +22,7 @@ def waiting_at(gate, **options):
 @pytest.mark.each_broker
 async def test_queues_that_are_deleted_without_a_word_are_rebuilt(bus, raw, monkeypatch, caplog):
     monkeypatch.setattr(
-        "moorline._transport.amqp091.channels.Receiver._on_cancelled", lambda *_: None
+        "moorline._transport.amqp091.receiver.Receiver._on_cancelled", lambda *_: None
     )
     service = waiting_at(gate := Gate())
     service.method(lambda: "pong", name="ping")

@@ -125,7 +125,7 @@ async def test_an_event_with_awkward_headers_is_dead_lettered_once(bus, raw, mon
     async with bus.serve(service):
         pass
     with monkeypatch.context() as patch:
-        patch.setattr("pika.data._MAX_FIELD_NESTING_DEPTH", 999)
+        patch.setattr("moorline._transport.amqp091.tables.MAX_DEPTH", 999)
         for headers in ({"CC": ["bystander"]}, {"big": "x" * 130_900}, nested):
             await raw.publish("moorline.events", "e", b"1", headers=headers)
     async with bus.serve(service):

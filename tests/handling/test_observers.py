@@ -340,7 +340,7 @@ async def test_a_reload_of_a_half_written_file_removes_no_link(link, tmp_path, m
 async def test_a_letter_whose_headers_cannot_be_read_is_kept_in_its_place(dead, raw, monkeypatch):
     await bury(raw, 0)
     with monkeypatch.context() as patch:
-        patch.setattr("pika.data._MAX_FIELD_NESTING_DEPTH", 100)
+        patch.setattr("moorline._transport.amqp091.tables.MAX_DEPTH", 100)
         await bury(raw, 1, deep=json.loads("[" * 40 + "]" * 40))
     await bury(raw, 2)
     letters = await dead.list()

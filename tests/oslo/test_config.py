@@ -76,6 +76,17 @@ def test_a_bad_file_is_refused_without_its_password(tmp_path, text, cause):
     assert "hunter2" not in str(caught.value)
 
 
+async def test_a_command_says_that_it_needs_the_exchange_which_the_file_leaves_out(
+    fleet, processes
+):
+    (file := fleet.file("native")).write_text(file.read_text().replace("control_exchange", "#"))
+    config = "--oslo-config", str(file)
+    await processes.start("-m", "moorline", "tail", *config).says("give it as --oslo-exchange")
+    for command in (("publish", "e", "--oslo-exchange=nova"), ("doctor",)):
+        status, _, errors = await processes.command(*command, *config)
+        assert (status, "--oslo-exchange" in errors) == (0, False)
+
+
 async def test_notifications_for_another_broker_are_not_sent_to_this_one(nova):
     with pytest.raises(moorline.ConfigError, match="oslo_transport='notifications'"):
         await (bus := moorline.connect(oslo_config=nova)).publish("e")

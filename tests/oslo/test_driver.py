@@ -6,53 +6,20 @@ import math
 import threading
 from asyncio import to_thread
 from collections import Counter
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from datetime import UTC, datetime
 
 import oslo_messaging
 import pytest
-from oslo_messaging import MessageDeliveryFailure, MessagingTimeout, Target, TransportOptions
+from oslo_messaging import MessageDeliveryFailure, MessagingTimeout, Target
 
 import moorline
 from moorline._broker import reconciler
 from moorline._transport.interface import Binding
 from moorline.testing import eventually
-from tests.support.fleet import QUORUM, fleet_fixture  # noqa: F401
+from tests.support.fleet import INSIST, QUORUM, Held, fleet_fixture, running, serve  # noqa: F401
 from tests.support.matrix import STRICT, sized
 from tests.support.tools import ends_by, logged
-
-INSIST = {"transport_options": TransportOptions(at_least_once=True)}
-
-
-@contextmanager
-def running(server):
-    server.start()
-    try:
-        yield server
-    finally:
-        server.stop()
-        server.wait()
-
-
-def serve(fleet, endpoint, topic="t", server="host", url=None, **options):
-    endpoint.target = Target(version="2.0")
-    target = Target(topic=topic, server=server)
-    return running(
-        oslo_messaging.get_rpc_server(fleet.transport("plugin", url, **options), target, [endpoint])
-    )
-
-
-class Held:
-    def __init__(self):
-        self.started, self.release = [], threading.Event()
-
-    def hold(self, ctxt, who=None):
-        self.started.append(who)
-        self.release.wait(60)
-        return who
-
-    def echo(self, ctxt, value):
-        return value
 
 
 async def test_undeliverable_reaches_only_a_caller_that_asked_for_it(fleet):

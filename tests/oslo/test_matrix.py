@@ -108,7 +108,8 @@ async def test_every_client_works_with_every_server(
 ):
     fleet.options, noted = options, fleet.processes.noted
     servers = await asyncio.gather(*(fleet.server(each, each, LISTEN="1") for each in drivers))
-    # RabbitMQ 3.10 rejects what is sent to a quorum queue that another connection is still making.
+    # RabbitMQ 3.10 rejects what is sent to a quorum queue that another connection is still making,
+    # and neither the stock driver nor native code sends it again.
     first, *notifiers = product(drivers, ("messaging", "messagingv2"))
     await asyncio.to_thread(notify, fleet, *first)
     with ThreadPoolExecutor(20) as pool:

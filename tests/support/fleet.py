@@ -2,8 +2,9 @@
 
 import itertools
 import os
+import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from urllib.parse import urlsplit
 
 import oslo_messaging
@@ -23,7 +24,41 @@ def transport_url(driver, url):
     return f"{scheme}://{','.join(f'guest:guest@{host}' for host in hosts)}{parts.path}"
 
 
-class FleetOptions(ExitStack):
+INSIST = {"transport_options": oslo_messaging.TransportOptions(at_least_once=True)}
+
+
+@contextmanager
+def running(server):
+    server.start()
+    try:
+        yield server
+    finally:
+        server.stop()
+        server.wait()
+
+
+def serve(fleet, endpoint, topic="t", server="host", url=None, **options):
+    endpoint.target = oslo_messaging.Target(version="2.0")
+    target = oslo_messaging.Target(topic=topic, server=server)
+    return running(
+        oslo_messaging.get_rpc_server(fleet.transport("plugin", url, **options), target, [endpoint])
+    )
+
+
+class Held:
+    def __init__(self):
+        self.started, self.release = [], threading.Event()
+
+    def hold(self, ctxt, who=None):
+        self.started.append(who)
+        self.release.wait(60)
+        return who
+
+    def echo(self, ctxt, value):
+        return value
+
+
+class Fleet(ExitStack):
     def __init__(self, url, processes):
         super().__init__()
         self.url, self.processes = url, processes
@@ -90,5 +125,5 @@ def fleet_fixture(url, processes, monkeypatch):
     # The queue manager looks up the leader of our process group, which may have exited.
     monkeypatch.setattr(os, "getpgrp", os.getpid)
     lockutils.set_defaults(str(processes.folder))
-    with FleetOptions(url, processes) as fleet:
+    with Fleet(url, processes) as fleet:
         yield fleet

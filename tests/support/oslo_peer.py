@@ -16,6 +16,7 @@ import time
 
 import oslo_messaging
 from oslo_config import cfg
+from oslo_messaging._metrics import client as metrics
 
 from tests.support.processes import note
 
@@ -28,6 +29,8 @@ class Overdrawn(Exception):
 
 def load(file):
     conf = cfg.ConfigOpts()
+    # Older releases put these in the global configuration alone, and look for them here.
+    conf.register_opts(metrics.oslo_messaging_metrics, "oslo_messaging_metrics")
     conf([f"--config-file={file}"], default_config_files=[], default_config_dirs=[])
     return conf
 

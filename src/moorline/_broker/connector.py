@@ -7,6 +7,7 @@ connection has ever worked: later it is more likely a broker that is being rebui
 import asyncio
 import logging
 import math
+import random
 from collections.abc import Callable
 from contextlib import aclosing, suppress
 
@@ -120,6 +121,8 @@ class Connector:
             started = self._now()
             if found is not None:
                 await self._use(*found)
+                if any(delay := self._settings.reconnect_delay):
+                    await asyncio.sleep(random.uniform(*delay))
             else:
                 self._changed.notify()
                 if self._refused and await self._wait_asked():

@@ -243,7 +243,12 @@ class Consumer:
             deliver, position = self._follow, self._position
             self._position = datetime.now(UTC) if position == "next" else position
         await receiver.consume(
-            deliver, self.prefetch, timeout=self._timeout, priority=priority, position=position
+            deliver,
+            self.prefetch,
+            timeout=self._timeout,
+            priority=priority,
+            position=position,
+            cancel_on_failover=self.source.cancel_on_failover,
         )
         self._priority = priority
 

@@ -14,6 +14,7 @@ class QueueSpec:
     keep: bool = False  # a private queue is deleted on leaving, unless this is set
     stream: bool = False
     probe: bool = False  # as with a private queue, a passing consumer does no harm
+    cancel_on_failover: bool = False  # a mirrored queue is to say when it has a new leader
     #: Gives it a new name. On RabbitMQ 4, that of a classic queue is stuck while its node is down.
     rename: "Callable[[], QueueSpec] | None" = None
 

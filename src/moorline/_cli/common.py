@@ -50,6 +50,11 @@ def oslo(files: list[Path] | None, exchange: str | None, *, events: bool = False
     return options
 
 
+def oslo_without_exchange(files: list[Path] | None) -> Options:
+    """For a command that uses none, and so must not ask for one."""
+    return oslo(files, "unused" if files else None)
+
+
 def exit_code(error: MoorlineError) -> int:
     if isinstance(error, ConfigError | InvalidMessage | TooLarge):
         return 2
@@ -60,7 +65,6 @@ def exit_code(error: MoorlineError) -> int:
 
 def start_logging(level: int | str) -> None:
     logging.basicConfig(level=level, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
-    logging.getLogger("pika").setLevel(logging.CRITICAL)  # moorline reports the same faults, once
 
 
 def chosen_or_all(ids: list[T] | None, every: bool) -> list[T] | None:

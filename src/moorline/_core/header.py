@@ -63,7 +63,7 @@ def users(headers: Mapping[str, Any] | None) -> dict[str, Any]:
 
 
 def _plain(value: Any) -> Any:
-    """pika has an ``int`` of its own for 64 bits, which JSON encoders refuse."""
+    """AMQP 0-9-1 has an ``int`` of its own for 64 bits, which JSON encoders refuse."""
     if isinstance(value, dict):
         return {key: _plain(each) for key, each in value.items()}
     if isinstance(value, list):

@@ -105,7 +105,8 @@ class Endpoint:
     mechanism: Mechanism
     login: Login | None = field(repr=False)  # for the plain mechanism
     tls: ssl.SSLContext | None = field(repr=False)
-    heartbeat: int
+    heartbeat: int  # by which we judge the node
+    patience: int  # the heartbeat by which the node judges us. With 0, it never does.
     label: str  # what the broker's tools call the connection
     hostname: str | None  # what AMQP 1.0 asks for in place of the host
     ip: str | None = None  # to dial in place of the host, which TLS still verifies
@@ -143,6 +144,9 @@ class Settings:
     credentials: Credentials | None = field(repr=False)
     password_file: Reloaded[str] | None = field(default=None, repr=False)
     tls_files: Reloaded[ssl.SSLContext] | None = field(default=None, repr=False)
+    # These two come from oslo.messaging's options.
+    patience: int | None = None  # see Endpoint
+    reconnect_delay: tuple[float, float] = 0.0, 0.0  # at least and at most, after a loss
 
     def address(self, host: Host) -> str:
         name = f"[{host.name}]" if ":" in host.name else host.name
@@ -158,6 +162,7 @@ class Settings:
             await self._login(host, run),
             self.tls if self.tls_files is None else await run(self.tls_files),
             self.tuning.heartbeat,
+            self.tuning.heartbeat if self.patience is None else self.patience,
             f"{self.tuning.name} {role} (pid {os.getpid()})",
             self.tuning.hostname,
             host.ip,

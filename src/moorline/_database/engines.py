@@ -230,10 +230,17 @@ class Database:
 
 
 def check_transactional(db: sa.Connection) -> None:
+    """The drivers are asked, since SQLAlchemy can do that only from 2.0.43."""
     pooled: Any = db.connection
-    # SQLAlchemy's recipe for SQLite turns the driver's transactions off, and begins its own.
-    begun = db.dialect.name == "sqlite" and pooled.driver_connection.in_transaction
-    if not begun and db.dialect.detect_autocommit_setting(pooled.dbapi_connection):
+    driver = pooled.driver_connection
+    if db.dialect.name == "sqlite":
+        # SQLAlchemy's recipe turns the driver's transactions off, and begins its own.
+        autocommit = driver.isolation_level is None and not driver.in_transaction
+    elif db.dialect.name == "postgresql":
+        autocommit = pooled.dbapi_connection.autocommit
+    else:
+        autocommit = driver.get_autocommit()
+    if autocommit:
         raise ConfigError("the connection is in AUTOCOMMIT mode, so it has no transaction to join")
 
 

@@ -51,6 +51,9 @@ class EventJob(Invocation):
         self.copy_key: str | None = None  # if its publisher has sent it more than once
         self.error: BaseException | None = None
 
+    def __str__(self) -> str:
+        return f"event {self.event.id!r:.300} named {self.event.name!r:.300}"
+
 
 class EventProcessor(Pipeline[EventJob]):
     def __init__(

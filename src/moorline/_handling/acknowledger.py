@@ -148,11 +148,10 @@ class Acknowledger:
         *,
         quietly: bool = False,
     ) -> None:
-        message = job.delivery.message
         log.log(
             logging.DEBUG if quietly else logging.ERROR,
-            "dead-lettering message %r from queue %r: %r",
-            message.message_id,
+            "dead-lettering %s from queue %r: %r",
+            str(job),
             origin,
             clip(reason),
         )

@@ -29,10 +29,11 @@ class ConsumerGroup:
         prefetch: int,
         consumer_timeout: float | None = None,
         fill: Fill | None = None,
-    ) -> None:
+    ) -> Consumer:
         consumer = self._session.consume(source, deliver, prefetch, consumer_timeout)
         consumer.on_lost, consumer.quiesce = self.on_lost, partial(self._quiesce, consumer, fill)
         self._consumers.append(consumer)
+        return consumer
 
     async def wait_started(self, timeout: float) -> None:
         for consumer in self._consumers:

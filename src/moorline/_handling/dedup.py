@@ -1,9 +1,11 @@
 """What a worker remembers of the messages that it has finished."""
 
+import hashlib
 from collections import OrderedDict
 
 MAX_ENTRIES = 16_384
 MAX_BYTES = 16 * 1024 * 1024
+_LONGEST_KEY = 100  # of a longer one, only a digest is kept
 
 
 class DedupCache:
@@ -17,7 +19,7 @@ class DedupCache:
         self._horizon = -1  # the latest timestamp among the forgotten
 
     def get(self, key: str) -> bytes | None:
-        entry = self._entries.get(key)
+        entry = self._entries.get(key if len(key) <= _LONGEST_KEY else _digest(key))
         return None if entry is None else entry[0]
 
     def would_know(self, timestamp: int | None) -> bool:
@@ -30,8 +32,12 @@ class DedupCache:
             self._horizon = max(self._horizon, timestamp or 0)
             return
         self._bytes += len(reply) - len(self.get(key) or b"")
-        self._entries[key] = reply, timestamp
+        self._entries[key if len(key) <= _LONGEST_KEY else _digest(key)] = reply, timestamp
         while len(self._entries) > self._max_entries or self._bytes > self._max_bytes:
             reply, timestamp = self._entries.popitem(last=False)[1]
             self._bytes -= len(reply)
             self._horizon = max(self._horizon, timestamp or 0)
+
+
+def _digest(key: str) -> str:
+    return hashlib.sha256(key.encode(errors="surrogatepass")).hexdigest()

@@ -24,6 +24,9 @@ class Job:
         self.arrived = 0.0  # at the scheduler, on the loop's clock
         self.suspect = False  # it is to run in isolation
 
+    def __str__(self) -> str:
+        return f"message {self.delivery.message.message_id!r}"
+
 
 J = TypeVar("J", bound=Job)
 

@@ -1,13 +1,11 @@
 """The ``moorline://`` driver for oslo.messaging: its contract, on moorline's recovery layer."""
 
-import asyncio
 import logging
 import math
 import os
 import sys
 import time
 from collections.abc import Awaitable, Callable, Iterable
-from contextlib import closing
 from functools import partial
 from typing import Any, TypeVar
 
@@ -17,14 +15,11 @@ from oslo_config import cfg
 from oslo_messaging._drivers import amqp, amqpdriver, base
 from oslo_serialization import jsonutils
 
-from moorline._broker.outgoing import Destination
 from moorline._broker.session import Session
 from moorline._core.ids import new_id
-from moorline._core.waiting import OPERATION_TIMEOUT
 from moorline._errors import (
     ConfigError,
     MoorlineError,
-    NotSentTimeout,
     OutcomeUnknown,
     RemoteError,
     Undeliverable,
@@ -35,8 +30,8 @@ from moorline._oslo.listeners import Listener
 from moorline._oslo.notification_listener import NotificationListener
 from moorline._oslo.options import RabbitOptions
 from moorline._oslo.rpc_listener import RpcListener
+from moorline._oslo.sender import Sender
 from moorline._rpc import wire
-from moorline._rpc.caller import Caller
 from moorline._rpc.format import routing_key
 from moorline._threads import hub
 from moorline._transport.interface import Message
@@ -73,9 +68,11 @@ class Driver(base.BaseDriver):
             )
         except ConfigError as error:
             raise RuntimeError(str(error)) from None  # which becomes DriverLoadFailure
-        self._opened: dict[int, tuple[Session, Caller]] = {}  # by process
+        self._senders: dict[int, Sender] = {}  # by process
         self._listeners: set[Listener] = set()
         self._unwanted = False
+        if unused := options.not_needed():
+            log.info("the moorline driver has no use for %s", ", ".join(unused))
 
     def require_features(self, requeue: bool = False) -> None:
         pass
@@ -91,18 +88,19 @@ class Driver(base.BaseDriver):
         retry: int | None = None,
         transport_options: Any = None,
     ) -> Any:
-        fields, started = _with_context(message, ctxt), time.monotonic()
+        started, patience = time.monotonic(), self._options.patience(retry)
         insist = bool(transport_options and transport_options.at_least_once) and not target.fanout
         if target.fanout:
             destination, key = self._rpc_format.broadcast_destination(target.topic), ""
         else:
             # A queue can be missing for a moment while its server recovers from a dead node.
-            patience = 0 if insist else math.inf if wait_for_reply else 1
-            destination = self._rpc_format.destination_through(
-                target.exchange or self._default_exchange, patience
-            )
+            exchange = target.exchange or self._default_exchange
+            destination = self._rpc_format.destination_through(exchange, 0 if insist else math.inf)
             key = routing_key(target.topic, target.server or None)
-        head = jsonutils.dumps(fields)[:-1]  # here, and not on the loop that all threads share
+        kind = "call" if wait_for_reply else "fanout" if target.fanout else "cast"
+        label = f"the {kind} of {message.get('method')!r} on topic {key or target.topic!r}"
+        # Here, and not on the loop that all threads share.
+        head = jsonutils.dumps(_with_context(message, ctxt))[:-1]
 
         def write(more: dict[str, Any]) -> Message:
             body = wire.envelope(f"{head}, {jsonutils.dumps(more)[1:]}")
@@ -110,26 +108,31 @@ class Driver(base.BaseDriver):
 
         try:
             if wait_for_reply:
-                label = f"{key}.{message.get('method')}"
-                return self._call(destination, write, label, timeout, call_monitor_timeout, retry)
+                left, monitor = math.inf if timeout is None else timeout, call_monitor_timeout
+                return self._run(
+                    lambda s: s.call(destination, write, label, left, monitor, patience), left
+                )
             cast = write({"_unique_id": (id := new_id())})
             cast.message_id, cast.timestamp = id, int(time.time())
-            self._publish(destination, cast, retry, mandatory=not target.fanout, resend=False)
+            if target.fanout:
+                self._run(lambda sender: sender.fanout(destination, cast, label, patience))
+            else:
+                self._run(lambda sender: sender.cast(cast, label, patience, insist))
         except Undeliverable as error:
             if insist:
                 raise oslo_messaging.MessageUndeliverable(
                     error, destination.exchange, key, message
                 ) from None
-            if wait_for_reply:
-                time.sleep(max(0, started + (timeout or 0) - time.monotonic()))
-                raise oslo_messaging.MessagingTimeout(str(error)) from None
-            log.warning("a cast was dropped: %s", error)
+            time.sleep(max(0, started + (timeout or 0) - time.monotonic()))
+            raise oslo_messaging.MessagingTimeout(f"{label}: {error}") from None
         except RemoteError as error:
             raise errors.rebuild(error, self._allowed_remote_exmods) from None
         except MoorlineError as error:
-            if wait_for_reply and isinstance(error, TimeoutError | OutcomeUnknown):
+            if not wait_for_reply:
+                log.warning("%s failed: %s", label, error)
+            elif isinstance(error, TimeoutError | OutcomeUnknown):
                 raise oslo_messaging.MessagingTimeout(str(error)) from None
-            raise oslo_messaging.MessageDeliveryFailure(str(error)) from None
+            raise oslo_messaging.MessageDeliveryFailure(f"{label}: {error}") from None
         return None
 
     def send_notification(
@@ -149,12 +152,11 @@ class Driver(base.BaseDriver):
         destination = self._rpc_format.notification_destination(
             target.exchange or self._default_exchange, target.topic
         )
+        sent = self._rpc_format.message(destination.exchange, target.topic, body)
+        label = f"the notification {message.get('event_type')!r} on topic {target.topic!r}"
+        patience = self._options.patience(retry)
         with errors.as_delivery_failure():
-            self._publish(
-                destination,
-                self._rpc_format.message(destination.exchange, target.topic, body),
-                retry,
-            )
+            self._run(lambda sender: sender.notify(destination, sent, label, patience))
 
     def listen(self, target: Any, batch_size: int, batch_timeout: float | None) -> Listener:
         prefetch = self.prefetch_size or _REQUEST_PREFETCH
@@ -192,60 +194,9 @@ class Driver(base.BaseDriver):
         self._unwanted = True
         self._release(None)
 
-    def _call(
-        self,
-        destination: Destination,
-        write: Callable[[dict[str, Any]], Message],
-        label: str,
-        timeout: float | None,
-        monitor: float | None,
-        retry: int | None,
-    ) -> Any:
-        async def call(session: Session, caller: Caller) -> Any:
-            left = math.inf if timeout is None else timeout
-            deadline = session.loop.time() + left
-            await self._await_broker(session, retry, left)
-            return await caller.call(
-                destination, write, "", label, deadline - session.loop.time(), monitor, False
-            )
-
-        return self._run(call, math.inf if timeout is None else timeout)
-
-    def _publish(
-        self, destination: Destination, message: Message, retry: int | None, **options: bool
-    ) -> None:
-        async def publish(session: Session, _: Caller) -> None:
-            await self._await_broker(session, retry, math.inf)
-            await session.send(
-                destination, message, self._patience(retry) + OPERATION_TIMEOUT, **options
-            )
-
-        self._run(publish)
-
-    async def _await_broker(self, session: Session, retry: int | None, timeout: float) -> None:
-        """Fail once ``retry`` is used up. With no limit, the message itself does the waiting."""
-        if session.publishing.connection is None and (patience := self._patience(retry)) < timeout:
-            try:
-                async with asyncio.timeout(timeout):
-                    await session.publishing.wait_connected(patience)
-            except NotSentTimeout as error:
-                raise ConfigError(str(error)) from None
-            except TimeoutError:
-                raise NotSentTimeout(session.publishing.trouble) from None
-
-    def _patience(self, retry: int | None) -> float:
-        """For as long as the stock driver's retries would take. Ours come more often."""
-        if retry is None or retry < 0:
-            return math.inf
-        o = self._options
-        pauses = (
-            o.rabbit_retry_interval + n * o.rabbit_retry_backoff for n in range(min(retry, 10**5))
-        )
-        return float(sum(min(pause, o.rabbit_interval_max) for pause in pauses))
-
     def _listen(self, make: Callable[[Session], Listener]) -> Listener:
-        async def listen(session: Session, _: Caller) -> Listener:
-            listener = make(session)
+        async def listen(sender: Sender) -> Listener:
+            listener = make(sender.session)
             await listener.open(self._release)
             self._listeners.add(listener)
             return listener
@@ -258,19 +209,16 @@ class Driver(base.BaseDriver):
             self._listeners = {e for e in self._listeners if e is not listener and e.is_ours}
             if self._unwanted and not self._listeners:
                 self._unwanted = False  # a transport can be used again
-                if opened := self._opened.pop(os.getpid(), None):
-                    session, caller = opened
-                    with closing(caller):
-                        await session.close()
+                if sender := self._senders.pop(os.getpid(), None):
+                    await sender.close()
 
         hub.loop_thread().run(release)
 
-    def _run(self, work: Callable[[Session, Caller], Awaitable[T]], timeout: float = math.inf) -> T:
+    def _run(self, work: Callable[[Sender], Awaitable[T]], timeout: float = math.inf) -> T:
         def on_loop() -> Awaitable[T]:  # where all of the driver's state is changed
-            if os.getpid() not in self._opened:
-                session = Session(self._settings)
-                self._opened[os.getpid()] = session, Caller(session, self._rpc_format)
-            return work(*self._opened[os.getpid()])
+            if (pid := os.getpid()) not in self._senders:
+                self._senders[pid] = Sender(self._settings, self._rpc_format)
+            return work(self._senders[pid])
 
         return hub.loop_thread().run(on_loop, timeout)
 

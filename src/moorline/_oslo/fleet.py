@@ -41,6 +41,7 @@ class FleetOptions:
     rabbit_quorum_max_memory_length: int
     rabbit_quorum_max_memory_bytes: int
     kombu_compression: str | None
+    enable_cancel_on_failover: bool
 
     def __post_init__(self) -> None:
         if self.rabbit_ha_queues and (

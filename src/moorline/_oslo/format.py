@@ -1,6 +1,7 @@
 """RPC's queues and routes in a fleet that may have stock peers."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 from moorline import _json
@@ -36,17 +37,20 @@ class FleetRpcFormat(RpcFormat):
         self._names_are_reused = unique is not None
         self._max_depth = max_depth
 
-    def destination_through(self, exchange: str, retry_returned: float) -> Destination:
+    def destination_through(self, exchange: str, retry_returned: float | None) -> Destination:
         # A quorum queue rejects while it elects a leader, and has then certainly not taken the
         # message. A classic one also rejects when it crashes, possibly after delivering.
         quorum = self.fleet.rabbit_quorum_queue
         topology = self.fleet.control(exchange)
-        name = f"{exchange} (patience {retry_returned:g})"
+        name = f"{exchange} (patience {retry_returned})"
         return Destination(name, topology, retry_returned, 0 if quorum else None, not quorum)
 
     def requests(self, service: str, server: str | None, exchange: str | None = None) -> QueueSpec:
         key = routing_key(service, server)
-        return QueueSpec(key, self.fleet.control(exchange or self.exchange, key, key))
+        return self.source(key, self.fleet.control(exchange or self.exchange, key, key))
+
+    def source(self, queue: str, topology: Topology) -> QueueSpec:
+        return QueueSpec(queue, topology, cancel_on_failover=self.fleet.enable_cancel_on_failover)
 
     def broadcast_destination(self, service: str) -> Destination:
         return Destination(f"{service}_fanout", self.fleet.fanout(service), None, None, True)
@@ -84,4 +88,5 @@ class FleetRpcFormat(RpcFormat):
 
     def _own(self, queue: str, topology: Topology, again: Callable[[], QueueSpec]) -> QueueSpec:
         rename = None if self.fleet.rabbit_transient_quorum_queue else again
-        return QueueSpec(queue, topology, private=True, keep=self._names_are_reused, rename=rename)
+        source = self.source(queue, topology)
+        return replace(source, private=True, keep=self._names_are_reused, rename=rename)

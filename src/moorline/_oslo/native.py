@@ -1,5 +1,6 @@
 """``connect(oslo_config=...)``: a bus that joins an OpenStack fleet."""
 
+import logging
 import os
 import re
 from collections.abc import Sequence
@@ -18,6 +19,12 @@ from moorline._oslo.format import FleetRpcFormat
 from moorline._oslo.notifications import Notifications
 from moorline._oslo.options import RabbitOptions
 
+log = logging.getLogger("moorline")
+
+_NO_EXCHANGE = (
+    "the oslo configuration sets no control_exchange, so this uses %r. Most services set theirs in "
+    "code, such as nova or neutron: give it as --oslo-exchange, or to connect() as oslo_exchange"
+)
 _NOTIFICATIONS = "oslo_messaging_notifications"
 _SCHEMES = ("rabbit", "kombu", "moorline", "amqp")
 
@@ -79,8 +86,13 @@ def _configure(
         raise ConfigError(
             f"transport_url must be rabbit:// or moorline://, not {parsed.transport}://"
         )
-    if not (exchange := options.pop("oslo_exchange", None) or conf.control_exchange):
-        raise ConfigError("control_exchange is empty")
+    if not (exchange := options.pop("oslo_exchange", None)):
+        if not (exchange := conf.control_exchange):
+            raise ConfigError("control_exchange is empty")
+        if (
+            where := conf.get_location("control_exchange")
+        ) and not where.location.is_user_controlled:
+            log.warning(_NO_EXCHANGE, exchange)
     rabbit = RabbitOptions(conf, parsed)
     if "timeout" not in options:
         options["timeout"] = seconds("rpc_response_timeout", conf.rpc_response_timeout)

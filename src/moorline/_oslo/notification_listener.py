@@ -9,7 +9,6 @@ from typing import Any
 from oslo_messaging._drivers import base
 
 from moorline import _json
-from moorline._broker.queue_spec import QueueSpec
 from moorline._broker.session import Session
 from moorline._handling.dedup import DedupCache
 from moorline._handling.limits import check_readable
@@ -42,12 +41,12 @@ class NotificationListener(Listener):
         for exchange, key in wanted:
             parts[pool or key].append(rpc_format.fleet.control(exchange, pool or key, key))
         for queue, topologies in parts.items():
-            source = QueueSpec(queue, _merge(topologies))
+            source = rpc_format.source(queue, _merge(topologies))
             self._consumers.add(source, partial(self._deliver, queue), prefetch)
 
     def acknowledge(self, delivery: Delivery, id: object) -> None:
         if isinstance(id, str):
-            self._handled.record(id[:100], b"")
+            self._handled.record(id, b"")
         self.acknowledger.ack(delivery)
 
     def _deliver(self, queue: str, delivery: Delivery) -> None:

@@ -17,6 +17,8 @@ from moorline._threads import hub
 
 log = logging.getLogger("moorline")
 
+_MISSED = "fanouts on topic %r may have been missed: this server's queue for them was lost"
+
 
 class RpcListener(Listener):
     def __init__(
@@ -30,7 +32,9 @@ class RpcListener(Listener):
             rpc_format.broadcasts(target.topic),
         ):
             deliver = partial(self.receiver.deliver, self.receiver.add_queue(source, None))
-            self._consumers.add(source, deliver, prefetch, fill=self.receiver.fill)
+            consumer = self._consumers.add(source, deliver, prefetch, fill=self.receiver.fill)
+            if source.private:
+                consumer.on_rebuilt = partial(log.warning, _MISSED, target.topic)
 
     async def _close(self) -> None:
         await self.receiver.stop()

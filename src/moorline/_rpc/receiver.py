@@ -4,6 +4,7 @@ A request is *open* from its arrival until its outcome is known, and in the cach
 copy of either kind never runs: it waits on the open one, or is given the remembered reply.
 """
 
+import logging
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
@@ -33,6 +34,8 @@ from moorline._rpc.format import RpcFormat
 from moorline._rpc.replier import Replier
 from moorline._rpc.resend import PROGRESS_INTERVAL, next_report
 from moorline._transport.interface import Delivery
+
+log = logging.getLogger("moorline")
 
 _UNVOUCHED = "it was re-sent or redelivered, and another worker may have run it already"
 _REPLY_SLACK = 1.0
@@ -67,6 +70,10 @@ class RequestJob(Invocation):
         self.awaited_until = math.inf  # at the latest, however wrong a clock is
         self.repeated = is_repeated(delivery)
         self.begun = False  # acknowledged before running, where other servers would run a copy
+
+    def __str__(self) -> str:
+        kind = "call" if self.request.call_id else "cast"
+        return f"{kind} {self.request.id!r:.100} of {self.request.method!r:.300}"
 
 
 class RequestReceiver(ABC):
@@ -286,6 +293,10 @@ class RequestReceiver(ABC):
         if job.request.call_id is None:
             self._dead_letter(job, f"not run here: {_UNVOUCHED}")
             return
+        if self._rpc_format.stock_peers:  # whose callers only time out
+            log.warning(
+                "not running %s from queue %r: %s", str(job), job.queue.source.queue, _UNVOUCHED
+            )
         # The first worker's reply may still come, so the caller gives it a while.
         self._note(job, f"one worker did not run it, as {_UNVOUCHED}")
         self._acknowledger.ack(job.delivery)

@@ -10,7 +10,14 @@ import typer
 
 from moorline import blocking
 from moorline._app.connect import connect
-from moorline._cli.common import AsJson, OsloConfig, Url, check_found, chosen_or_all, oslo
+from moorline._cli.common import (
+    AsJson,
+    OsloConfig,
+    Url,
+    check_found,
+    chosen_or_all,
+    oslo_without_exchange,
+)
 from moorline._cli.output import print_fields, print_json, print_table, printable, report
 from moorline._errors import MoorlineError
 from moorline._handling.dead_letters import DeadLetter
@@ -30,7 +37,7 @@ def list_(
     as_json: AsJson = False,
 ) -> None:
     """List dead letters."""
-    with blocking.connect(url, **oslo(oslo_config, None)) as bus:
+    with blocking.connect(url, **oslo_without_exchange(oslo_config)) as bus:
         dead = bus.dead_letters(service)
         total, letters = dead.count(), dead.list(limit)
     if as_json:
@@ -49,7 +56,7 @@ def show(
     service: str, id: str, url: Url = None, oslo_config: OsloConfig = None, as_json: AsJson = False
 ) -> None:
     """Show one dead letter with its body, headers and traceback."""
-    with blocking.connect(url, **oslo(oslo_config, None)) as bus:
+    with blocking.connect(url, **oslo_without_exchange(oslo_config)) as bus:
         letter = bus.dead_letters(service).get(id)
     if letter is None:
         raise MoorlineError(f"{service} has no dead letter {id!r}")
@@ -76,7 +83,7 @@ def replay(
     chosen = chosen_or_all(ids, every)
 
     async def run() -> tuple[tuple[str, ...], int]:
-        async with connect(url, **oslo(oslo_config, None)) as bus:
+        async with connect(url, **oslo_without_exchange(oslo_config)) as bus:
             return await bus.dead_letters(service)._replay(chosen)
 
     done, left = asyncio.run(run())
@@ -97,7 +104,7 @@ def purge(
 ) -> None:
     """Delete dead letters for good."""
     chosen = chosen_or_all(ids, every)
-    with blocking.connect(url, **oslo(oslo_config, None)) as bus:
+    with blocking.connect(url, **oslo_without_exchange(oslo_config)) as bus:
         done = bus.dead_letters(service).purge(chosen)
     report("purged", done, as_json)
     check_found(chosen, done, "not found")

@@ -7,7 +7,7 @@ import typer
 
 from moorline._app.connect import connect
 from moorline._broker.management import is_url
-from moorline._cli.common import AsJson, OsloConfig, Url, oslo, start_logging
+from moorline._cli.common import AsJson, OsloConfig, Url, oslo_without_exchange, start_logging
 from moorline._cli.doctor import examine
 from moorline._cli.output import print_json, printable
 from moorline._errors import ConfigError
@@ -32,7 +32,7 @@ def doctor(
             "http://node1:15672, without credentials: those of the broker's URL are used"
         )
     start_logging("CRITICAL")
-    found = asyncio.run(examine(connect(url, **oslo(oslo_config, None))._settings, urls))
+    found = asyncio.run(examine(connect(url, **oslo_without_exchange(oslo_config))._settings, urls))
     if as_json:
         print_json(found, compact=True)
     else:

@@ -93,5 +93,4 @@ async def _sample(role: str, buses: list[moorline.Bus], note: Note) -> None:
 
 if __name__ == "__main__":
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("pika").setLevel(logging.CRITICAL)
     asyncio.run(play(sys.argv[1], Path(sys.argv[2])))
