@@ -136,7 +136,7 @@ async def test_the_oslo_driver_starts_afresh(fleet, processes):
         notifier.info({}, "e", 1)
         in_children(2, work)
         notifier.info({}, "e", 1)
-        assert transport._driver._opened[os.getpid()][0].counters.reconnects == 0
+        assert transport._driver._senders[os.getpid()].session.counters.reconnects == 0
     """
     await run(processes, source, FILE=str(fleet.file("plugin")))
     assert len(set(processes.noted("id"))) == 2

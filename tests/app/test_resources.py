@@ -46,7 +46,7 @@ async def test_calls_subscriptions_and_reconnects_leave_everything_level(
             "threads": threading.active_count(),
             "descriptors": len(os.listdir("/proc/self/fd")),
             "channels": sum(
-                channel.is_open for each in streams for channel in each._channels.values()
+                not channel.closed.done() for each in streams for channel in each.channels
             ),
         }
 

@@ -69,7 +69,7 @@ async def test_a_binding_is_back_in_seconds_when_its_loss_ends_a_burst(net, brok
     async with moorline.connect(URL) as bus, bus.serve(listening([])):
         await in_batches(30, 1, lambda n: bus.publish("a", n))
         broker._state.delete_exchange("moorline.events")
-        await eventually(lambda: any(each.queue == EVENTS for each in broker._state.bindings), 6)
+        await eventually(lambda: any(each.queue == EVENTS for each in broker._state.bindings), 15)
 
 
 @in_virtual_time

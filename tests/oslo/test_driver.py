@@ -87,8 +87,9 @@ async def test_timeouts_and_retry_hold_with_no_broker_and_only_oslo_errors_leave
 
 @pytest.mark.parametrize("sender", ["plugin", "native"])
 async def test_a_request_whose_confirm_is_lost_is_not_sent_to_a_stock_server_again(
-    fleet, proxy, proxy_url, sender
+    fleet, proxy, proxy_url, sender, monkeypatch
 ):
+    monkeypatch.setattr("moorline._transport.amqp091.sender.QUIET", 60)
     await asyncio.gather(fleet.server("stock", "t", "a"), fleet.server("stock", "t", "b"))
     if sender == "plugin":
         client = fleet.client("plugin", "t", proxy_url)

@@ -72,6 +72,11 @@ class Fleet(ExitStack):
         with ThreadPoolExecutor(32) as pool:  # each stock one takes seconds
             list(pool.map(lambda transport: transport.cleanup(), self._transports))
 
+    @property
+    def sessions(self):
+        """Those of this process's transports, all on our driver, in the order of their making."""
+        return [each.session for t in self._transports for each in t._driver._senders.values()]
+
     def file(self, driver, url=None, notifier="messagingv2", **options):
         folder, number = self.processes.folder, next(self._numbers)
         options = (

@@ -42,8 +42,8 @@ class Process(subprocess.Popen):
 
 
 class Processes:
-    def __init__(self, url, folder):
-        self.folder, self.cwd = folder, ROOT
+    def __init__(self, url, folder, quiet=False):
+        self.folder, self.cwd, self._quiet = folder, ROOT, quiet
         self._journal = folder / "journal"
         self._journal.touch()
         self._env = {**os.environ, "MOORLINE_URL": url, "JOURNAL": str(self._journal)}
@@ -58,7 +58,8 @@ class Processes:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
-            print(f"--- {process.args[1:5]}\n{process.output[-3000:]}")
+            if not self._quiet:
+                print(f"--- {process.args[1:5]}\n{process.output[-3000:]}")
 
     def noted(self, kind):
         """What the children noted as ``kind``: single values bare, several as tuples."""

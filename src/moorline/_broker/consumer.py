@@ -26,6 +26,7 @@ from moorline._transport.interface import (
     Fault,
     NotFound,
     Position,
+    QueueState,
     Receiver,
     Refused,
 )
@@ -55,6 +56,7 @@ class Consumer:
         self.quiesce: Callable[[], AbstractAsyncContextManager[object]] = nullcontext
         self.is_awaited: Callable[[], bool] = lambda: True
         self.ended = False
+        self.attached_at = -math.inf  # the last time
         self._connector = reconciler.connector
         source = source.with_consumer_timeout(consumer_timeout) if consumer_timeout else source
         self._wanted = WantedQueue(reconciler, source)
@@ -103,6 +105,10 @@ class Consumer:
         await self._started.wait()
         if self._refusal is not None:
             raise ConfigError(*self._refusal.args)
+
+    def watch(self, observe: Callable[[QueueState], None]) -> None:
+        """Have every check of the topology inspect the queue, and tell what it finds."""
+        self._wanted.observe = observe
 
     async def change_source(self, source: QueueSpec) -> None:
         """Once this returns, no check brings back a binding that only the old one had."""
@@ -233,6 +239,7 @@ class Consumer:
         async with self._connector.monitor.attempt(self._attaching):
             receiver = await connection.receiver(self.source.queue)
             self._received_before, self.receiver = self.received, receiver
+            self.attached_at = asyncio.get_running_loop().time()
             await self._start_deliveries(receiver, priority)
         self.address = receiver.address
         return receiver

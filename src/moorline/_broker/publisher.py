@@ -139,6 +139,8 @@ class Publisher:
                 or self._unconfirmed_bytes >= WINDOW_BYTES
             ):
                 return
+            if self.destination.pings and not self._unconfirmed and not sender.ping_if_quiet():
+                return
             outgoing, _ = self._waiting.popitem(last=False)
             if not self._write(sender, outgoing):
                 self._waiting[outgoing] = None

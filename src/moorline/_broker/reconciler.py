@@ -9,6 +9,7 @@ publishes nothing, and deletes no queue or exchange.
 import asyncio
 import logging
 import math
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -20,7 +21,15 @@ from moorline._broker.queue_spec import QueueSpec
 from moorline._broker.schedule import Check, Schedule
 from moorline._core.ids import new_id
 from moorline._core.waiting import CLOSE_TIMEOUT, OPERATION_TIMEOUT, at_most
-from moorline._transport.interface import Connection, Fault, NotFound, Queue, Receiver, Topology
+from moorline._transport.interface import (
+    Connection,
+    Fault,
+    NotFound,
+    Queue,
+    QueueState,
+    Receiver,
+    Topology,
+)
 
 log = logging.getLogger("moorline")
 
@@ -55,6 +64,7 @@ class WantedQueue:
         self.source = source
         self.receiver: Receiver | None = None
         self.problem: str | None = None
+        self.observe: Callable[[QueueState], None] | None = None
         self.lock = asyncio.Lock()  # held while the broker is changing it
         self._reconciler, self._timings = reconciler, reconciler.connector.liveness.timings
         self._now = asyncio.get_running_loop().time
@@ -121,7 +131,8 @@ class WantedQueue:
     async def _repair(self, check: Check, connection: Connection, receiver: Receiver) -> None:
         """A queue that is missing is not declared here, which would leave it with no consumer."""
         topology = replace(self.source.topology, queues=())
-        if check is Check.REBUILD or (check is Check.ROUTINE and self._schedule.is_quiet):
+        inspects = self._schedule.is_quiet or self.observe is not None
+        if check is Check.REBUILD or (check is Check.ROUTINE and inspects):
             await self._check_consumer(check, connection, receiver)
         try:
             if check is Check.REBUILD:
@@ -148,6 +159,8 @@ class WantedQueue:
         loss: Fault = NotFound(REMOVED_SILENTLY)
         with suppress(NotFound):
             state, now = await connection.inspect(receiver.address), self._now()
+            if self.observe is not None:
+                self.observe(state)
             if state.consumers or check is not Check.REBUILD:
                 elsewhere = self.source.stream or (state.consumers and self.source.is_single_active)
                 ignored = state.ready and not receiver.unsettled and not elsewhere

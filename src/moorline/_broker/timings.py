@@ -19,7 +19,8 @@ class Timings:
     tick: float = 0.5
     recovery: float = 75.0  # a cluster can believe in a silent node and its consumers so long
     settling: float = 5.0  # after a reconnect, queues may be electing leaders or not yet declared
-    check_after_burst: float = 3.0
+    # A hung node also ends a burst. RabbitMQ 4 drops a connection that binds during the election.
+    check_after_burst: float = 12.0
     check_period: float = 55.0
     check_spacing: float = 20.0  # on average, between two operations on one binding
     rebuilds: tuple[float, ...] = 1.0, 4.0, 15.0  # the pauses before each, after a reconnect

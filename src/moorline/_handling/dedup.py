@@ -1,6 +1,8 @@
 """What a worker remembers of the messages that it has finished."""
 
 import hashlib
+import math
+import time
 from collections import OrderedDict
 
 MAX_ENTRIES = 16_384
@@ -12,7 +14,8 @@ class DedupCache:
     """Their replies, which may be empty, with the oldest forgotten first."""
 
     def __init__(self, max_entries: int = MAX_ENTRIES, max_bytes: int = MAX_BYTES) -> None:
-        self._entries: OrderedDict[str, tuple[bytes, int | None]] = OrderedDict()
+        self.forgot_at = -math.inf  # when the newest that is forgotten had been recorded
+        self._entries: OrderedDict[str, tuple[bytes, int | None, float]] = OrderedDict()
         self._bytes = 0
         self._max_entries = max_entries
         self._max_bytes = max_bytes
@@ -29,14 +32,19 @@ class DedupCache:
     def record(self, key: str, reply: bytes | None, timestamp: int | None = None) -> None:
         """With no reply, it is forgotten at once. So is one that would push out too many others."""
         if reply is None or len(reply) > self._max_bytes // 4:
-            self._horizon = max(self._horizon, timestamp or 0)
+            self._forget(timestamp, time.monotonic())
             return
         self._bytes += len(reply) - len(self.get(key) or b"")
-        self._entries[key if len(key) <= _LONGEST_KEY else _digest(key)] = reply, timestamp
+        key = key if len(key) <= _LONGEST_KEY else _digest(key)
+        self._entries[key] = reply, timestamp, time.monotonic()
         while len(self._entries) > self._max_entries or self._bytes > self._max_bytes:
-            reply, timestamp = self._entries.popitem(last=False)[1]
+            reply, timestamp, recorded_at = self._entries.popitem(last=False)[1]
             self._bytes -= len(reply)
-            self._horizon = max(self._horizon, timestamp or 0)
+            self._forget(timestamp, recorded_at)
+
+    def _forget(self, timestamp: int | None, recorded_at: float) -> None:
+        self._horizon = max(self._horizon, timestamp or 0)
+        self.forgot_at = max(self.forgot_at, recorded_at)
 
 
 def _digest(key: str) -> str:

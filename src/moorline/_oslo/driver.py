@@ -117,7 +117,8 @@ class Driver(base.BaseDriver):
             if target.fanout:
                 self._run(lambda sender: sender.fanout(destination, cast, label, patience))
             else:
-                self._run(lambda sender: sender.cast(cast, label, patience, insist))
+                to_host = bool(target.server)
+                self._run(lambda sender: sender.cast(cast, label, patience, insist, to_host))
         except Undeliverable as error:
             if insist:
                 raise oslo_messaging.MessageUndeliverable(

@@ -1,5 +1,7 @@
 """RPC's queues and routes in a fleet that may have stock peers."""
 
+import json
+import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -7,13 +9,16 @@ from functools import partial
 from moorline import _json
 from moorline._broker.outgoing import Destination
 from moorline._broker.queue_spec import QueueSpec
+from moorline._core import header
 from moorline._core.ids import new_id
 from moorline._core.settings import Tuning
 from moorline._oslo import codec
 from moorline._oslo.fleet import FleetOptions
-from moorline._rpc import wire
+from moorline._rpc import filler, wire
 from moorline._rpc.format import RpcFormat, routing_key
 from moorline._transport.interface import Message, Topology
+
+_COPY_OF = "_moorline_copy_of"
 
 
 class FleetRpcFormat(RpcFormat):
@@ -43,7 +48,8 @@ class FleetRpcFormat(RpcFormat):
         quorum = self.fleet.rabbit_quorum_queue
         topology = self.fleet.control(exchange)
         name = f"{exchange} (patience {retry_returned})"
-        return Destination(name, topology, retry_returned, 0 if quorum else None, not quorum)
+        retry_rejected = 0 if quorum else None
+        return Destination(name, topology, retry_returned, retry_rejected, not quorum, pings=True)
 
     def requests(self, service: str, server: str | None, exchange: str | None = None) -> QueueSpec:
         key = routing_key(service, server)
@@ -53,7 +59,8 @@ class FleetRpcFormat(RpcFormat):
         return QueueSpec(queue, topology, cancel_on_failover=self.fleet.enable_cancel_on_failover)
 
     def broadcast_destination(self, service: str) -> Destination:
-        return Destination(f"{service}_fanout", self.fleet.fanout(service), None, None, True)
+        topology = self.fleet.fanout(service)
+        return Destination(f"{service}_fanout", topology, None, None, True, pings=True)
 
     def broadcasts(self, service: str) -> QueueSpec:
         if self.fleet.rabbit_stream_fanout:
@@ -82,9 +89,21 @@ class FleetRpcFormat(RpcFormat):
     def unwrap(self, message: Message) -> wire.Fields:
         body = codec.plain_body(message, self._tuning.max_message_size)
         enveloped = b'"oslo.message"' in body[:64]
-        return wire.unwrap(
-            body, codec.decode if enveloped else codec.decode_marked, self._max_depth
-        )
+        decode = codec.decode if enveloped else codec.decode_marked
+        fields = wire.unwrap(body, decode, self._max_depth)
+        if isinstance(original := fields.pop(_COPY_OF, None), dict):
+            fields.update(original)
+        return fields
+
+    def copy_of(self, cast: Message, age: float) -> Message:
+        """The same cast to our servers. A stock one, which might run it twice, finds no method."""
+        fields = self.unwrap(cast)
+        hidden = {"method": filler.QUIET_METHOD, "_unique_id": new_id()}
+        text = json.dumps(fields | hidden | {_COPY_OF: {key: fields[key] for key in hidden}})
+        copy = self.message(cast.exchange, cast.routing_key, wire.envelope(text))
+        copy.headers = (copy.headers or {}) | {header.RESENT: True, header.AGE: math.ceil(age)}
+        copy.message_id, copy.timestamp = cast.message_id, cast.timestamp
+        return copy
 
     def _own(self, queue: str, topology: Topology, again: Callable[[], QueueSpec]) -> QueueSpec:
         rename = None if self.fleet.rabbit_transient_quorum_queue else again

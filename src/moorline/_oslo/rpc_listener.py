@@ -1,6 +1,7 @@
 """Requests for an oslo.messaging server."""
 
 import logging
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -8,11 +9,14 @@ import oslo_messaging
 from oslo_messaging._drivers import base, common
 from oslo_serialization import jsonutils
 
+from moorline._broker.consumer import Consumer
+from moorline._broker.queue_spec import QueueSpec
 from moorline._broker.session import Session
 from moorline._oslo.format import FleetRpcFormat
 from moorline._oslo.listeners import Listener, split
+from moorline._oslo.sole_consumer import SoleConsumer
 from moorline._rpc import dispatch, wire
-from moorline._rpc.receiver import RequestJob, RequestReceiver
+from moorline._rpc.receiver import RequestJob, RequestQueue, RequestReceiver
 from moorline._threads import hub
 
 log = logging.getLogger("moorline")
@@ -26,15 +30,22 @@ class RpcListener(Listener):
     ) -> None:
         super().__init__(session, target.topic, prefetch)
         self.receiver = _Receiver(session, self, rpc_format)
-        for source in (
-            rpc_format.requests(target.topic, None, target.exchange),
-            rpc_format.requests(target.topic, target.server, target.exchange),
-            rpc_format.broadcasts(target.topic),
-        ):
-            deliver = partial(self.receiver.deliver, self.receiver.add_queue(source, None))
-            consumer = self._consumers.add(source, deliver, prefetch, fill=self.receiver.fill)
-            if source.private:
-                consumer.on_rebuilt = partial(log.warning, _MISSED, target.topic)
+        self._consume(rpc_format.requests(target.topic, None, target.exchange))
+        queue, own = self._consume(
+            rpc_format.requests(target.topic, target.server, target.exchange)
+        )
+        self.host_queue, self.sole = queue, SoleConsumer(session, own, queue.dedup)
+        _, fanouts = self._consume(rpc_format.broadcasts(target.topic))
+        fanouts.on_rebuilt = partial(log.warning, _MISSED, target.topic)
+
+    async def open(self, on_cleanup: Callable[[Listener], None]) -> None:
+        await super().open(on_cleanup)
+        await self.sole.count()
+
+    def _consume(self, source: QueueSpec) -> tuple[RequestQueue, Consumer]:
+        deliver = partial(self.receiver.deliver, queue := self.receiver.add_queue(source, None))
+        fill = self.receiver.fill
+        return queue, self._consumers.add(source, deliver, self.prefetch_size, fill=fill)
 
     async def _close(self) -> None:
         await self.receiver.stop()
@@ -54,6 +65,18 @@ class _Receiver(RequestReceiver):
             self.expire(job)
             return "its caller has stopped waiting"
         return None if self.begin(job) else "the broker has taken it back, to deliver it again"
+
+    def _refuse(self, job: RequestJob) -> None:
+        refuse = partial(super()._refuse, job)
+
+        def decide(vouched: bool) -> None:
+            if not self._is_copy(job):  # of one that has come meanwhile
+                self._admit(job) if vouched else refuse()
+
+        if job.queue is self._listener.host_queue and job.id is not None:
+            self._listener.sole.ask(job.delivery, decide)
+        else:
+            refuse()
 
     def _prepare(self, job: RequestJob) -> bool:
         return False

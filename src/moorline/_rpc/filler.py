@@ -18,6 +18,8 @@ from moorline._rpc import wire
 from moorline._transport.interface import Message
 
 FILLER = "moorline.ballast"
+#: oslo.messaging's servers log nothing about a missing method with this suffix.
+QUIET_METHOD = "moorline_ballast_ignore_errors"
 
 _DESTINATION = Destination("fillers", retry_returned=None, retry_rejected=None)
 _TIMEOUT = 3.0
@@ -26,9 +28,8 @@ _MAX_PRIORITY = 100
 
 
 def quiet_request(like: wire.Request) -> bytes:
-    """For oslo.messaging's servers, which log nothing about a missing method with this suffix."""
     fields = {"version": like.version, "namespace": like.namespace}
-    return wire.request_body(fields, "moorline_ballast_ignore_errors", {})
+    return wire.request_body(fields, QUIET_METHOD, {})
 
 
 def priority_notice(exchange: str, priority: int) -> Message:

@@ -188,6 +188,9 @@ class Sender(Protocol):
         Raises a ``Fault``, having written nothing, if the message cannot be sent here.
         """
 
+    def ping_if_quiet(self) -> bool:
+        """False if the node has not just been heard from. Its answer then calls ``on_room``."""
+
     def abandon(self) -> None:
         """End it, without waiting for the broker."""
 

@@ -242,6 +242,9 @@ class MemorySender(_End):
     holding_back = None
     on_room: Callable[[], None]
 
+    def ping_if_quiet(self) -> bool:
+        return True
+
     def send(self, message: Message, mandatory: bool, done: Callable[[Outcome], None]) -> bool:
         if self._ended:
             raise Fault("the channel is closed")

@@ -175,6 +175,9 @@ class _Sender(_End):
         super().__init__(connection, inner)
         self._inner = inner
 
+    def ping_if_quiet(self) -> bool:
+        return True
+
     def send(self, message: Message, mandatory: bool, done: Callable[[Verdict], None]) -> bool:
         if self.closed.done():
             raise Fault("the channel is closed")

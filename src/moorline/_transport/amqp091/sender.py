@@ -9,6 +9,8 @@ from moorline._transport.amqp091 import frames
 from moorline._transport.amqp091.channel import Channel
 from moorline._transport.interface import Fault, Message, Outcome
 
+QUIET = 0.02
+
 
 class Sender(Channel):
     holding_back = None  # the broker blocks the whole connection instead
@@ -28,6 +30,17 @@ class Sender(Channel):
         self._count += 1
         self._owed[self._count] = message, mandatory, done
         return True
+
+    def ping_if_quiet(self) -> bool:
+        if not (heard := self._loop.time() < self._stream.heard_at + QUIET):
+            self.ping()
+        return heard
+
+    def on_method(self, method: Any) -> None:
+        super().on_method(method)
+        if isinstance(method, spec.Channel.FlowOk) and not self.closed.done():
+            self._stream.heard_at = self._loop.time()
+            self.on_room()
 
     def on_content(self, method: Any, message: Message, defect: str | None) -> None:
         """A return carries no sequence number, but comes before its confirm."""

@@ -41,6 +41,7 @@ class Stream(asyncio.Protocol):
         self.ended: asyncio.Future[BaseException] = self._loop.create_future()
         self.frame_max, self.channel_max = spec.FRAME_MAX_SIZE, 65_535
         self.watchdog = sockets.Watchdog(heartbeat, self.abort, self._on_check)
+        self.heard_at = 0.0
         self.on_quiet: Callable[[], None] = lambda: None
         self._channels: dict[int, Handler] = {}
         self._free_numbers: list[int] = []
@@ -85,7 +86,7 @@ class Stream(asyncio.Protocol):
         sockets.own(self, transport)
 
     def data_received(self, data: bytes) -> None:
-        self.watchdog.silent_checks = 0
+        self.watchdog.silent_checks, self.heard_at = 0, self._loop.time()
         try:
             self._read(self._unread + data if self._unread else data)
         except Exception as error:  # the stream is in an unknown state

@@ -61,6 +61,9 @@ class Sender(Channel):
             return "it delays its outcomes" if self._broker.throttles else None
         return "it withholds credit" if self._wanted and self._wanted.attached else None
 
+    def ping_if_quiet(self) -> bool:
+        return True
+
     def send(self, message: Message, mandatory: bool, done: Callable[[Verdict], None]) -> bool:
         if self.closed.done():
             raise Fault("the link is closed")

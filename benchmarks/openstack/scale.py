@@ -1,0 +1,111 @@
+"""What many agents cost three nodes, and how soon they all answer after one is killed.
+
+    uv run python -m benchmarks.openstack.scale [--agents 1000] [--queues classic]
+
+Each agent serves six of Neutron's topics, and reports its state every 30 s. The node stays dead.
+Whichever driver the agents have, they are called by the same asyncio client on a surviving node.
+An agent has answered once it has done so on all of its topics.
+"""
+
+import asyncio
+import os
+import resource
+import time
+from contextlib import suppress
+
+import psutil
+
+import moorline
+from benchmarks.openstack import common
+from benchmarks.openstack.scale_roles import TOPICS
+
+ROLES = "benchmarks.openstack.scale_roles"
+PROCESSES, CALLS_AT_ONCE = 8, 500
+SETTLE, IDLE, PATIENCE = 15, 60, 180
+
+
+def members(groups):
+    for each in psutil.process_iter():
+        with suppress(ProcessLookupError):
+            if os.getpgid(each.pid) in groups:
+                yield each
+
+
+async def usage(groups):
+    """The share of one core that they take over a minute, and their memory."""
+    processes = list(members(groups))
+    before = sum(sum(each.cpu_times()[:2]) for each in processes)
+    await asyncio.sleep(IDLE)
+    cpu = sum(sum(each.cpu_times()[:2]) for each in processes) - before
+    return f"{cpu / IDLE:.0%}, {sum(each.memory_info().rss for each in processes) / 1e6:,.0f} MB"
+
+
+async def call_everybody(bus, agents, patience):
+    """Says how long that took. Whoever does not answer goes to the back of the line."""
+    started, turn = time.monotonic(), asyncio.Semaphore(CALLS_AT_ONCE)
+    deaf = {(topic, f"agent-{n}") for n in range(agents) for topic in TOPICS}
+
+    async def call(topic, host):
+        while (topic, host) in deaf:
+            async with turn:
+                with suppress(moorline.MoorlineError):
+                    await bus.client(topic, server=host, timeout=3).call("ping")
+                    deaf.remove((topic, host))
+
+    with suppress(TimeoutError):
+        await asyncio.wait_for(asyncio.gather(*(call(*each) for each in deaf)), patience)
+    if deaf:
+        return f"{len({host for _, host in deaf})} deaf after {patience} s"
+    return f"{time.monotonic() - started:.0f} s"
+
+
+async def measure(driver, queues, agents):
+    with common.deployment(driver) as (cluster, processes):
+        victim, survivor, _ = cluster.nodes
+        file, callers = processes.folder / "agents.conf", processes.folder / "caller.conf"
+        file.write_text(common.messaging(driver, cluster.nodes, queues))
+        callers.write_text(common.messaging("moorline", [survivor], queues))
+        await processes.start("-m", ROLES, file).says("serving")
+        started, bounds = time.monotonic(), [agents * n // PROCESSES for n in range(PROCESSES + 1)]
+        running = [
+            processes.start("-m", ROLES, file, str(bounds[n]), str(bounds[n + 1]))
+            for n in range(PROCESSES)
+        ]
+        while len(processes.noted("agent")) < agents:
+            assert all(each.poll() is None for each in running), "agents have crashed"
+            await asyncio.sleep(1)
+        result = {"Time to start": f"{time.monotonic() - started:.0f} s"}
+        await asyncio.sleep(SETTLE)
+        result["Broker's CPU and memory"], result["Agents' CPU and memory"] = await asyncio.gather(
+            usage({node.process_group for node in cluster.nodes}),
+            usage({each.pid for each in running}),
+        )
+        totals = cluster.api("GET", "overview")["object_totals"]
+        result |= {
+            name.title(): f"{totals[name]:,}" for name in ("connections", "channels", "queues")
+        }
+        async with moorline.connect(oslo_config=callers) as bus:
+            result["All answer, with no fault"] = await call_everybody(bus, agents, PATIENCE)
+            print(driver, result, flush=True)
+            victim.kill()
+            result["All answer after a kill"] = await call_everybody(bus, agents, PATIENCE)
+            await asyncio.sleep(SETTLE)
+            result["All answer once more"] = await call_everybody(bus, agents, IDLE)
+        return result | {"State reports that failed": len(processes.noted("failed report"))}
+
+
+def main():
+    parser = common.arguments(__doc__, "classic")
+    parser.add_argument("--agents", type=int, default=1000)
+    options = parser.parse_args()
+    resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
+    common.print_table(
+        {
+            each: asyncio.run(measure(each, options.queues, options.agents))
+            for each in options.drivers
+        }
+    )
+
+
+if __name__ == "__main__":
+    main()

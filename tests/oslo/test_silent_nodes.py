@@ -1,0 +1,119 @@
+"""An agent gets each cast through a silent node, and nobody runs one twice."""
+
+import asyncio
+from asyncio import to_thread
+
+import pytest
+from oslo_messaging import MessageDeliveryFailure
+
+from moorline._oslo import sole_consumer
+from moorline._transport.amqp091 import sender
+from moorline.testing import eventually
+from tests.support.fleet import QUORUM, Held, fleet_fixture, serve  # noqa: F401
+
+
+@pytest.fixture
+def held(fleet, monkeypatch):
+    monkeypatch.setattr(sole_consumer, "_RECONNECT", 0.5)
+    fleet.options, held = QUORUM, Held()
+    held.release.set()
+    return held
+
+
+@pytest.mark.each_broker
+async def test_an_agent_runs_what_was_on_its_way_but_not_what_it_had_run(
+    fleet, held, proxy, proxy_url
+):
+    client = fleet.client("plugin", "t").prepare(server="host")
+    with serve(fleet, held, url=proxy_url):
+        proxy.stall(to_client=False)
+        await to_thread(client.cast, {}, "hold", who="its acknowledgement is lost")
+        await eventually(lambda: held.started)
+        proxy.stall()
+        await to_thread(client.cast, {}, "hold", who="on its way")
+        proxy.cut()
+        proxy.resume()
+        await eventually(lambda: "on its way" in held.started)
+    assert held.started == ["its acknowledgement is lost", "on its way"]
+
+
+@pytest.mark.parametrize("joins", ["before", "after"])
+async def test_a_process_that_shares_its_host_runs_nothing_that_the_other_may_have(
+    fleet, held, proxy, proxy_url, set_timings, joins
+):
+    set_timings(recovery=2.0)
+    client = fleet.client("plugin", "t").prepare(server="host")
+    cut_off, other = serve(fleet, held, url=proxy_url), serve(fleet, held, url=proxy_url)
+    for each in (other, cut_off) if joins == "before" else (cut_off, other):
+        fleet.enter_context(each)
+    proxy.stall(to_client=False)
+    for n in range(10):
+        await to_thread(client.cast, {}, "hold", who=n)
+    await eventually(lambda: len(held.started) == 10)
+    proxy.cut()
+    proxy.resume()
+    counters = [each.counters for each in fleet.sessions]
+    await eventually(lambda: sum(each.unvouched + each.duplicates for each in counters) == 10)
+    assert sorted(held.started) == list(range(10))
+
+
+@pytest.mark.parametrize("to", [{"server": "host"}, {"fanout": True}], ids=["host", "fanout"])
+@pytest.mark.parametrize("arrives", [False, True], ids=["lost", "arrived"])
+async def test_a_cast_whose_confirm_is_lost_runs_once(
+    fleet, held, proxy, proxy_url, monkeypatch, to, arrives
+):
+    monkeypatch.setattr(sender, "QUIET", 60)
+    client = fleet.client("plugin", "t", proxy_url).prepare(**to)
+    with serve(fleet, held):
+        await asyncio.sleep(2.1)  # timestamps and ages are in seconds, and must show it as later
+        await to_thread(client.cast, {}, "echo", value=1)
+        ours = fleet.sessions[0]
+        theirs = fleet.sessions[1]
+        proxy.stall(to_broker=not arrives)
+        casting = asyncio.ensure_future(to_thread(client.cast, {}, "hold", who="once"))
+        await eventually(lambda: held.started if arrives else ours.health().unconfirmed)
+        proxy.cut()
+        proxy.resume()
+        with pytest.raises(MessageDeliveryFailure, match="may have arrived"):
+            await casting
+        await eventually(lambda: theirs.counters.duplicates if arrives else held.started)
+    assert held.started == ["once"]
+
+
+async def test_a_stock_server_is_not_troubled_by_a_copy(fleet, held, proxy, proxy_url, monkeypatch):
+    monkeypatch.setattr(sender, "QUIET", 60)
+    server = await fleet.server("stock", "t")
+    client = fleet.client("plugin", "t", proxy_url).prepare(server="host")
+    await to_thread(client.cast, {}, "echo", value=1)
+    proxy.stall(to_broker=False)
+    casting = asyncio.ensure_future(to_thread(client.cast, {}, "slow", seconds=0, what="once"))
+    await eventually(lambda: fleet.processes.noted("slow"))
+    proxy.cut()
+    proxy.resume()
+    with pytest.raises(MessageDeliveryFailure):
+        await casting
+    ours = fleet.sessions[0]
+    await eventually(lambda: ours.counters.confirmed == 2)
+    await to_thread(client.call, {}, "echo", value=1)
+    await server.drain()
+    assert (fleet.processes.noted("slow"), "Traceback" in server.output) == (["once"], False)
+
+
+async def test_a_request_is_not_written_to_a_node_that_went_silent_before_it(
+    fleet, held, proxy, proxy_url
+):
+    client = fleet.client("plugin", "t", proxy_url, timeout=20)
+    with serve(fleet, held):
+        await to_thread(
+            lambda: (client.cast({}, "echo", value=1), client.call({}, "echo", value=1))
+        )
+        ours = fleet.sessions[0]
+        proxy.stall()
+        await asyncio.sleep(2 * sender.QUIET)
+        sends = (to_thread(send, {}, "hold", who=1) for send in (client.cast, client.call))
+        sending = asyncio.gather(*sends)
+        await eventually(lambda: ours.health().unconfirmed == 2)
+        proxy.cut()
+        proxy.resume()
+        assert await sending == [None, 1]
+        await eventually(lambda: len(held.started) == 2)
