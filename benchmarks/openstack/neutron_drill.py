@@ -3,7 +3,7 @@
     scripts/openstack-drill [--queues streams] [--drivers moorline] [--faults freeze]
 
 Neutron's API, its RPC server, a DHCP agent and a notification listener run on one driver and then
-on the other. One client keeps making ports, and making and deleting networks. Each of these must
+on the other. Three clients keep making ports, making networks and deleting them. Each of these must
 arrive: a port and a network at the agent by a cast, the network's details by the agent's call, a
 deletion by a fanout, and a notification of each port at the listener.
 
@@ -16,7 +16,6 @@ import json
 import sys
 import time
 import urllib.request
-from collections import deque
 from contextlib import suppress
 
 from benchmarks.openstack import common
@@ -26,7 +25,6 @@ ROLES = "benchmarks.openstack.neutron_roles"
 KINDS = "ports", "notifications", "networks", "deletions"
 DOWN = {"kill": 15, "freeze": 40}  # seconds until the node is brought back
 CALM, CATCH_UP = 10, 60
-PACE = 0.4  # between two ports
 
 NEUTRON = """
 [DEFAULT]
@@ -35,7 +33,7 @@ auth_strategy = noauth
 core_plugin = ml2
 notify_nova_on_port_status_changes = false
 notify_nova_on_port_data_changes = false
-rpc_workers = 1
+rpc_workers = 2
 rpc_state_report_workers = 0
 state_path = {folder}
 api_paste_config = {prefix}/etc/neutron/api-paste.ini
@@ -56,9 +54,9 @@ class Client:
 
     def __init__(self, port, processes):
         self.asked = {kind: {} for kind in KINDS}
-        self.failures, self.stopping = 0, False
+        self.failures, self.stopping = [], False
         self._url, self._processes = f"http://127.0.0.1:{port}/v2.0/", processes
-        self._networks = deque()
+        self._deleted = set()
 
     def request(self, method, path, **body):
         data = json.dumps(body).encode() if body else None
@@ -82,19 +80,28 @@ class Client:
         self.asked["networks"][network] = started
         return network
 
-    def work(self, network):
-        for n in itertools.takewhile(lambda _: not self.stopping, itertools.count()):
+    def keep_doing(self, pace, request, *arguments):
+        while not self.stopping:
             started = time.monotonic()
             try:
-                port = self.create("port", network_id=network)
-                self.asked["ports"][port] = self.asked["notifications"][port] = started
-                if n % 4 == 0:
-                    self._networks.append(self.add_network())
-                elif n % 4 == 2:
-                    self._delete_network()
+                request(*arguments)
             except OSError:
-                self.failures += 1
-            time.sleep(max(0, started + PACE - time.monotonic()))
+                self.failures.append(request.__name__)
+            time.sleep(max(0, started + pace - time.monotonic()))
+
+    def add_port(self, network):
+        started = time.monotonic()
+        port = self.create("port", network_id=network)
+        self.asked["ports"][port] = self.asked["notifications"][port] = started
+
+    def delete_network(self, spared):
+        """One that the agent has: it ignores the deletion of any other."""
+        for network in self.arrived("networks").keys() - self._deleted - {spared}:
+            started = time.monotonic()
+            self._deleted.add(network)
+            self.request("DELETE", f"networks/{network}")
+            self.asked["deletions"][network] = started
+            break
 
     def arrived(self, kind):
         noted = reversed(self._processes.noted(kind))
@@ -102,13 +109,6 @@ class Client:
 
     def missing(self, kind):
         return len(self.asked[kind]) - len(self.arrived(kind))
-
-    def _delete_network(self):
-        """The oldest, once the agent has it: it ignores the deletion of any other."""
-        if self._networks and self._networks[0] in self.arrived("networks"):
-            network, started = self._networks.popleft(), time.monotonic()
-            self.request("DELETE", f"networks/{network}")
-            self.asked["deletions"][network] = started
 
 
 async def start_neutron(processes, messaging):
@@ -140,13 +140,9 @@ async def strike(node, fault):
     return struck, time.monotonic()
 
 
-def longest_pause(client, since, until):
-    """The longest time in which nothing arrived, of whichever kind waited longest."""
-    pauses = []
-    for kind in KINDS:
-        times = sorted(at for at in client.arrived(kind).values() if since < at < until)
-        pauses += (b - a for a, b in itertools.pairwise([since, *times, until]))
-    return max(pauses)
+def longest_pause(client, kind, since, until):
+    times = sorted(at for at in client.arrived(kind).values() if since < at < until)
+    return max(b - a for a, b in itertools.pairwise([since, *times, until]))
 
 
 def longest_wait(client):
@@ -161,7 +157,11 @@ async def drill(driver, queues, faults):
         running, client = await start_neutron(processes, messaging)
         network = await asyncio.to_thread(client.add_network)
         await eventually(lambda: client.arrived("networks"))
-        working = asyncio.ensure_future(asyncio.to_thread(client.work, network))
+        working = asyncio.gather(
+            asyncio.to_thread(client.keep_doing, 0.4, client.add_port, network),
+            asyncio.to_thread(client.keep_doing, 1.5, client.add_network),
+            asyncio.to_thread(client.keep_doing, 1.0, client.delete_network, network),
+        )
         try:
             await asyncio.sleep(CALM)  # Neutron declares the rest of its queues
             started = time.monotonic()
@@ -181,14 +181,13 @@ async def drill(driver, queues, faults):
                 f"{kind.capitalize()} that arrived": f"{len(client.arrived(kind))} of {len(asked)}"
                 for kind, asked in client.asked.items()
             },
-            "Requests that failed": client.failures,
+            "Requests that failed": len(client.failures),
             "Processes that ended": ended,
             "Slowest to arrive": f"{longest_wait(client):.1f} s",
-            **{
-                f"Longest pause, {name}": f"{longest_pause(client, *span):.1f} s"
-                for name, span in spans.items()
-            },
         }
+        for name, span in spans.items():
+            pauses = (f"{longest_pause(client, kind, *span):.1f}" for kind in KINDS)
+            result[f"Longest pause of each, {name}"] = f"{', '.join(pauses)} s"
         return result, not ended and not any(map(client.missing, KINDS))
 
 

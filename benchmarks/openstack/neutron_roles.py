@@ -9,8 +9,9 @@ import os
 import sys
 import threading
 import time
+from socketserver import ThreadingMixIn
 from typing import ClassVar
-from wsgiref.simple_server import make_server
+from wsgiref.simple_server import WSGIServer, make_server
 
 import oslo_messaging
 import sqlalchemy as sa
@@ -80,7 +81,10 @@ def tables():
 def api():
     from neutron.wsgi.api import application
 
-    server = make_server("127.0.0.1", 0, application)
+    class Server(ThreadingMixIn, WSGIServer):
+        pass
+
+    server = make_server("127.0.0.1", 0, application, Server)
     note("api", server.server_port)
     server.serve_forever()
 

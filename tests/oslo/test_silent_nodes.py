@@ -1,4 +1,4 @@
-"""An agent gets each cast through a silent node, and nobody runs one twice."""
+"""When a connection is lost, a request runs if that is safe. If not, its sender soon hears."""
 
 import asyncio
 from asyncio import to_thread
@@ -57,46 +57,87 @@ async def test_a_process_that_shares_its_host_runs_nothing_that_the_other_may_ha
     assert sorted(held.started) == list(range(10))
 
 
-@pytest.mark.parametrize("to", [{"server": "host"}, {"fanout": True}], ids=["host", "fanout"])
-@pytest.mark.parametrize("arrives", [False, True], ids=["lost", "arrived"])
-async def test_a_cast_whose_confirm_is_lost_runs_once(
-    fleet, held, proxy, proxy_url, monkeypatch, to, arrives
+async def test_a_call_to_an_agent_is_run_though_it_was_on_its_way_in_a_cut(
+    fleet, held, proxy, proxy_url
 ):
-    monkeypatch.setattr(sender, "QUIET", 60)
-    client = fleet.client("plugin", "t", proxy_url).prepare(**to)
-    with serve(fleet, held):
+    client = fleet.client("plugin", "t", timeout=30).prepare(server="host")
+    with serve(fleet, held, url=proxy_url):
         await asyncio.sleep(2.1)  # timestamps and ages are in seconds, and must show it as later
-        await to_thread(client.cast, {}, "echo", value=1)
-        ours = fleet.sessions[0]
-        theirs = fleet.sessions[1]
-        proxy.stall(to_broker=not arrives)
-        casting = asyncio.ensure_future(to_thread(client.cast, {}, "hold", who="once"))
-        await eventually(lambda: held.started if arrives else ours.health().unconfirmed)
+        proxy.stall()
+        calling = asyncio.ensure_future(to_thread(client.call, {}, "hold", who="once"))
+        await eventually(lambda: len(fleet.sessions) == 2 and fleet.sessions[0].counters.confirmed)
         proxy.cut()
         proxy.resume()
-        with pytest.raises(MessageDeliveryFailure, match="may have arrived"):
-            await casting
-        await eventually(lambda: theirs.counters.duplicates if arrives else held.started)
+        assert await calling == "once"
     assert held.started == ["once"]
 
 
-async def test_a_stock_server_is_not_troubled_by_a_copy(fleet, held, proxy, proxy_url, monkeypatch):
+async def test_a_call_that_no_worker_may_run_fails_in_seconds_and_not_as_a_timeout(
+    fleet, held, proxy, proxy_url
+):
+    client = fleet.client("plugin", "t", timeout=60)
+    with serve(fleet, held, url=proxy_url):
+        proxy.stall()
+        calling = asyncio.ensure_future(to_thread(client.call, {}, "hold"))
+        await eventually(lambda: len(fleet.sessions) == 2 and fleet.sessions[0].counters.confirmed)
+        proxy.cut()
+        proxy.resume()
+        with pytest.raises(MessageDeliveryFailure, match="another worker may have run it"):
+            await calling
+    assert held.started == []
+
+
+@pytest.mark.parametrize("arrives", [False, True], ids=["lost", "arrived"])
+async def test_a_call_whose_confirm_is_lost_is_answered_or_fails_in_seconds(
+    fleet, held, proxy, proxy_url, monkeypatch, arrives
+):
     monkeypatch.setattr(sender, "QUIET", 60)
-    server = await fleet.server("stock", "t")
-    client = fleet.client("plugin", "t", proxy_url).prepare(server="host")
-    await to_thread(client.cast, {}, "echo", value=1)
-    proxy.stall(to_broker=False)
-    casting = asyncio.ensure_future(to_thread(client.cast, {}, "slow", seconds=0, what="once"))
+    client = fleet.client("plugin", "t", proxy_url, timeout=60).prepare(server="host")
+    with serve(fleet, held):
+        await to_thread(client.call, {}, "echo", value=1)
+        proxy.stall(to_broker=not arrives)
+        calling = asyncio.gather(to_thread(client.call, {}, "hold", who=1), return_exceptions=True)
+        await eventually(
+            lambda: held.started if arrives else fleet.sessions[0].health().unconfirmed
+        )
+        proxy.cut()
+        proxy.resume()
+        [outcome] = await calling
+    assert outcome == 1 if arrives else isinstance(outcome, MessageDeliveryFailure)
+    assert held.started == [1] * arrives
+
+
+async def test_a_long_call_on_a_stock_server_runs_once_and_is_answered_beside_one_of_ours(
+    fleet, held
+):
+    stock = await fleet.server("stock", "t")
+    client = fleet.client("plugin", "t", timeout=60)
+    calling = asyncio.ensure_future(to_thread(client.call, {}, "slow", seconds=15, what="once"))
     await eventually(lambda: fleet.processes.noted("slow"))
-    proxy.cut()
-    proxy.resume()
-    with pytest.raises(MessageDeliveryFailure):
-        await casting
-    ours = fleet.sessions[0]
-    await eventually(lambda: ours.counters.confirmed == 2)
-    await to_thread(client.call, {}, "echo", value=1)
-    await server.drain()
-    assert (fleet.processes.noted("slow"), "Traceback" in server.output) == (["once"], False)
+    with serve(fleet, held, server="other"):
+        assert await calling == "done"
+    await stock.drain()
+    assert fleet.sessions[0].counters.resent >= 2
+    assert (fleet.processes.noted("slow"), "Traceback" in stock.output) == (["once"], False)
+
+
+async def test_a_cast_waits_out_a_new_channel_that_hangs_after_a_silence(
+    fleet, held, proxy, proxy_url, monkeypatch
+):
+    monkeypatch.setattr(sender, "QUIET", 60)
+    client = fleet.client("plugin", "t", proxy_url)
+    with serve(fleet, held):
+        await to_thread(client.cast, {}, "echo", value=1)
+        fleet.sessions[0].publishing.liveness.note_silence()
+        sends, send = [], sender.Sender.send
+        monkeypatch.setattr(
+            sender.Sender, "send", lambda *call: sends.append(1) or len(sends) == 1 or send(*call)
+        )
+        proxy.cut()
+        await eventually(lambda: fleet.sessions[0].counters.reconnects)
+        await to_thread(client.cast, {}, "hold", who="once")
+        await eventually(lambda: held.started)
+    assert held.started == ["once"]
 
 
 async def test_a_request_is_not_written_to_a_node_that_went_silent_before_it(

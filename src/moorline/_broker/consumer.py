@@ -65,7 +65,7 @@ class Consumer:
         self._trouble: str | None = "not started yet"
         self._started = asyncio.Event()
         self._refusal: ConfigError | None = None
-        self._attaching = Operation()
+        self._attaching = Operation(source.stream)
         self._attachments = self._priority = 0
         self._received_before = 0  # by earlier receivers
         self._position: Position = "next"

@@ -46,6 +46,7 @@ class Operation:
     """What waits for the node, on one channel after another: a publisher, or a step of set-up."""
 
     # Its owner sets these.
+    stream: bool = False  # it waits on every node until a silent one has been given up
     waiting: bool = True
     unconfirmed: int = 0
     size: int = 0  # of the unconfirmed, in bytes
@@ -132,7 +133,7 @@ class Liveness:
         each.node_silence = min(each.node_silence + added, self._now - self._heard_at)
         if silent:
             each.window = min(WINDOW, each.unconfirmed + 1)
-        return silent
+        return silent and not (each.stream and each.channel_silence < self.timings.recovery)
 
     def _expire(self, each: Operation) -> bool:
         times, patience = self.timings, self.timings.channel

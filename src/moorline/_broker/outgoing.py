@@ -38,8 +38,12 @@ class Destination:
     partial_rejections: bool = False  # a rejected message counts as possibly sent
     limited: bool = True  # on what may wait to be confirmed. If not, its senders see to that.
     held: bool = False  # it waits after the broker has come back empty
-    pings: bool = False  # after a pause: a message that is written to a hung node is in doubt
+    stream: bool = False
     watched: bool = False  # a mandatory message is routed past watchers, who get a copy later
+    #: For messages that must not be written in vain, since they cannot be sent again. A quiet node
+    #: is pinged first. While recovering, a new channel first carries what this makes of one: a
+    #: message for the same queue that means nothing.
+    trial: Callable[[Message], Message] | None = None
 
     @property
     def exchange(self) -> str:
@@ -104,8 +108,8 @@ def timed_out(message: Message, written: bool, why: str) -> MoorlineError:
 
 def unconfirmed(message: Message) -> OutcomeUnknown:
     return OutcomeUnknown(
-        f"the confirm of {_label(message)} was lost. It may have arrived, and a stock "
-        "oslo.messaging server would run it twice if it were sent again"
+        f"the confirm of {_label(message)} was lost, and it is not sent again because an "
+        "oslo.messaging server might run it twice"
     )
 
 

@@ -14,6 +14,7 @@ import asyncio
 import math
 import random
 from collections import OrderedDict
+from collections.abc import Callable
 from functools import partial
 
 from moorline._broker import outgoing as decide
@@ -31,6 +32,7 @@ from moorline._errors import ConfigError, MoorlineError, NotSent
 from moorline._transport.interface import (
     Connection,
     Fault,
+    Message,
     NotFound,
     Outcome,
     Oversized,
@@ -62,7 +64,7 @@ class Publisher:
         self._hold = hold
         self._copies = copies
         self._liveness = connector.liveness
-        self._confirms, self._setup = Operation(waiting=False), Operation()
+        self._confirms, self._setup = Operation(destination.stream, waiting=False), Operation()
         connector.monitor.operations[self._confirms] = self._give_up_channel
         self._connector = connector
         self._counters = counters
@@ -76,6 +78,7 @@ class Publisher:
         self._one_by_one = 0  # so many go one at a time, to find which the broker refuses
         self._sender: Sender | None = None
         self._stale = False  # the sender is to be changed, once all is confirmed
+        self._untried = True  # the sender has had no answer yet
         self._changes = 0
         self._next_change = 0.0
         self._declared_on: Connection | None = None
@@ -139,7 +142,7 @@ class Publisher:
                 or self._unconfirmed_bytes >= WINDOW_BYTES
             ):
                 return
-            if self.destination.pings and not self._unconfirmed and not sender.ping_if_quiet():
+            if self.destination.trial and not self._is_tried(sender, self.destination.trial):
                 return
             outgoing, _ = self._waiting.popitem(last=False)
             if not self._write(sender, outgoing):
@@ -217,7 +220,7 @@ class Publisher:
 
     async def _use(self, connection: Connection, sender: Sender) -> Fault | None:
         """Write until the sender fails, or has gone stale."""
-        self._sender, self._trouble = sender, None
+        self._sender, self._trouble, self._untried = sender, None, True
         self._liveness.opened(self._confirms)
         sender.on_room = self.pump
         sender.closed.add_done_callback(lambda _: self._wake_up())
@@ -243,6 +246,15 @@ class Publisher:
             self._wake_up()
         self._stale = False
         return not self._unconfirmed or self._liveness.is_recovering
+
+    def _is_tried(self, sender: Sender, trial: Callable[[Message], Message]) -> bool:
+        """A channel that first meets a queue during its election hangs, with what it was given."""
+        if self._liveness.is_recovering and self._untried:
+            if not self._unconfirmed:  # it is not pending, so it ends with the channel
+                message = trial(next(iter(self._waiting)).message)
+                self._write(sender, Outgoing(message, math.inf, lambda _: None, mandatory=False))
+            return False
+        return bool(self._unconfirmed) or sender.ping_if_quiet()
 
     def _give_up_channel(self) -> None:
         if self._sender is not None:
@@ -278,7 +290,7 @@ class Publisher:
     def _settle(self, outgoing: Outgoing, outcome: Verdict) -> None:
         del self._unconfirmed[outgoing]
         self._unconfirmed_bytes -= len(outgoing.message.body)
-        self._confirms.answered, self._confirms.window = True, WINDOW
+        self._confirms.answered, self._confirms.window, self._untried = True, WINDOW, False
         if self._one_by_one:
             self._one_by_one -= 1
         if outcome is _ACCEPTED:

@@ -13,12 +13,15 @@ KEY = PREFIX + "key"
 DEADLINE = PREFIX + "deadline"
 CLOCK = PREFIX + "clock"
 RESENT = PREFIX + "resent"
-AGE = PREFIX + "age"
 REPLAY = PREFIX + "replay"
 ATTEMPT = PREFIX + "attempt"
 DECLINED = PREFIX + "declined"
 QUARANTINED = PREFIX + "quarantined"
 PRIORITY = PREFIX + "priority"
+
+#: On a copy of a call among stock servers: why it was sent, and how long after a confirmed first.
+COPY = PREFIX + "copy"
+AGE = PREFIX + "age"
 
 #: Routes an event past watchers. RabbitMQ does not route by a boolean sent over AMQP 1.0.
 MANDATORY = PREFIX + "mandatory"

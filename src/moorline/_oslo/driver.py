@@ -20,7 +20,6 @@ from moorline._core.ids import new_id
 from moorline._errors import (
     ConfigError,
     MoorlineError,
-    OutcomeUnknown,
     RemoteError,
     Undeliverable,
 )
@@ -117,8 +116,7 @@ class Driver(base.BaseDriver):
             if target.fanout:
                 self._run(lambda sender: sender.fanout(destination, cast, label, patience))
             else:
-                to_host = bool(target.server)
-                self._run(lambda sender: sender.cast(cast, label, patience, insist, to_host))
+                self._run(lambda sender: sender.cast(cast, label, patience, insist))
         except Undeliverable as error:
             if insist:
                 raise oslo_messaging.MessageUndeliverable(
@@ -131,7 +129,7 @@ class Driver(base.BaseDriver):
         except MoorlineError as error:
             if not wait_for_reply:
                 log.warning("%s failed: %s", label, error)
-            elif isinstance(error, TimeoutError | OutcomeUnknown):
+            elif isinstance(error, TimeoutError):  # after which Neutron sleeps for up to a minute
                 raise oslo_messaging.MessagingTimeout(str(error)) from None
             raise oslo_messaging.MessageDeliveryFailure(f"{label}: {error}") from None
         return None

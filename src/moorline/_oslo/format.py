@@ -1,15 +1,14 @@
 """RPC's queues and routes in a fleet that may have stock peers."""
 
 import json
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from moorline import _json
 from moorline._broker.outgoing import Destination
 from moorline._broker.queue_spec import QueueSpec
-from moorline._core import header
 from moorline._core.ids import new_id
 from moorline._core.settings import Tuning
 from moorline._oslo import codec
@@ -19,6 +18,7 @@ from moorline._rpc.format import RpcFormat, routing_key
 from moorline._transport.interface import Message, Topology
 
 _COPY_OF = "_moorline_copy_of"
+_OF_A_CALL = "_msg_id", "_reply_q", "_timeout"
 
 
 class FleetRpcFormat(RpcFormat):
@@ -49,7 +49,9 @@ class FleetRpcFormat(RpcFormat):
         topology = self.fleet.control(exchange)
         name = f"{exchange} (patience {retry_returned})"
         retry_rejected = 0 if quorum else None
-        return Destination(name, topology, retry_returned, retry_rejected, not quorum, pings=True)
+        return Destination(
+            name, topology, retry_returned, retry_rejected, not quorum, trial=self._filler_for
+        )
 
     def requests(self, service: str, server: str | None, exchange: str | None = None) -> QueueSpec:
         key = routing_key(service, server)
@@ -59,8 +61,9 @@ class FleetRpcFormat(RpcFormat):
         return QueueSpec(queue, topology, cancel_on_failover=self.fleet.enable_cancel_on_failover)
 
     def broadcast_destination(self, service: str) -> Destination:
-        topology = self.fleet.fanout(service)
-        return Destination(f"{service}_fanout", topology, None, None, True, pings=True)
+        name, topology = f"{service}_fanout", self.fleet.fanout(service)
+        stream = self.fleet.rabbit_stream_fanout
+        return Destination(name, topology, None, None, True, stream=stream, trial=self._filler_for)
 
     def broadcasts(self, service: str) -> QueueSpec:
         if self.fleet.rabbit_stream_fanout:
@@ -95,15 +98,26 @@ class FleetRpcFormat(RpcFormat):
             fields.update(original)
         return fields
 
-    def copy_of(self, cast: Message, age: float) -> Message:
-        """The same cast to our servers. A stock one, which might run it twice, finds no method."""
-        fields = self.unwrap(cast)
-        hidden = {"method": filler.QUIET_METHOD, "_unique_id": new_id()}
-        text = json.dumps(fields | hidden | {_COPY_OF: {key: fields[key] for key in hidden}})
-        copy = self.message(cast.exchange, cast.routing_key, wire.envelope(text))
-        copy.headers = (copy.headers or {}) | {header.RESENT: True, header.AGE: math.ceil(age)}
-        copy.message_id, copy.timestamp = cast.message_id, cast.timestamp
+    def copy_of(self, call: Message) -> Message:
+        fields = self.unwrap(call)
+        hidden = {key: fields.pop(key, None) for key in ("method", "_unique_id", *_OF_A_CALL)}
+        copy = self._filler(call, fields | {_COPY_OF: hidden})
+        copy.message_id, copy.reply_to = call.message_id, call.reply_to
+        copy.headers = (call.headers or {}) | (copy.headers or {})
         return copy
+
+    def _filler_for(self, request: Message) -> Message:
+        fields = self.unwrap(request)
+        return self._filler(
+            request, {k: fields[k] for k in ("version", "namespace") if k in fields}
+        )
+
+    def _filler(self, like: Message, fields: dict[str, Any]) -> Message:
+        """To a stock server, it is a cast of a method that it need not have."""
+        text = json.dumps(fields | {"method": filler.QUIET_METHOD})
+        message = self.message(like.exchange, like.routing_key, wire.envelope(text))
+        message.type = filler.FILLER
+        return message
 
     def _own(self, queue: str, topology: Topology, again: Callable[[], QueueSpec]) -> QueueSpec:
         rename = None if self.fleet.rabbit_transient_quorum_queue else again

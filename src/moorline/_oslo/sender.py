@@ -7,8 +7,7 @@ rejects a message which no server can have got.
 import asyncio
 import logging
 import math
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
 from moorline._broker.backoff import Backoff
@@ -16,14 +15,7 @@ from moorline._broker.outgoing import Destination, Outgoing, cause_of
 from moorline._broker.session import Session
 from moorline._core.settings import Settings
 from moorline._core.waiting import OPERATION_TIMEOUT
-from moorline._errors import (
-    ConfigError,
-    MoorlineError,
-    NotSentTimeout,
-    OutcomeUnknown,
-    Rejected,
-    Undeliverable,
-)
+from moorline._errors import ConfigError, MoorlineError, NotSentTimeout, Rejected, Undeliverable
 from moorline._oslo.format import FleetRpcFormat
 from moorline._rpc.caller import Caller
 from moorline._transport.interface import Message
@@ -64,27 +56,22 @@ class Sender:
 
         return await self._retrying(call, label, patience, timeout)
 
-    async def cast(
-        self, message: Message, label: str, patience: float, insist: bool, to_host: bool
-    ) -> None:
+    async def cast(self, message: Message, label: str, patience: float, insist: bool) -> None:
         """Only one that ``insist``s waits to hear that its queue is missing for good."""
         destination = self._rpc_format.destination_through(message.exchange, 0 if insist else None)
         try:
-            with self._copying_if_in_doubt(destination, message, label, to_host and patience > 0):
-                await self._publish(destination, message, label, patience)
+            await self._publish(destination, message, label, patience)
         except Undeliverable:
             if insist:
                 raise
-            again = self._rpc_format.destination_through(message.exchange, FAILOVER)
-            self._send_later(again, message, label, resend=False)
+            self._offer_again(message, label)
 
     async def fanout(
         self, destination: Destination, message: Message, label: str, patience: float
     ) -> None:
         """Many topics never have a server, so only one that has had some is missed."""
         try:
-            with self._copying_if_in_doubt(destination, message, label, patience > 0):
-                await self._publish(destination, message, label, patience)
+            await self._publish(destination, message, label, patience)
         except Undeliverable:
             since = min(self._unheard_since.get(message.exchange, -math.inf), self._now())
             if self._now() < since + FAILOVER:
@@ -148,26 +135,11 @@ class Sender:
         except TimeoutError:
             raise NotSentTimeout(self.session.publishing.trouble) from None
 
-    @contextmanager
-    def _copying_if_in_doubt(
-        self, destination: Destination, cast: Message, label: str, wanted: bool
-    ) -> Iterator[None]:
-        """The doubt is still raised: a server runs the copy only if it knows the other has not."""
-        started = self._now()
-        try:
-            yield
-        except OutcomeUnknown:
-            if wanted and not self.session.closed:
-                copy = self._rpc_format.copy_of(cast, self._now() - started)
-                self._send_later(destination, copy, f"a copy of {label}", resend=True)
-            raise
-
-    def _send_later(
-        self, destination: Destination, message: Message, label: str, *, resend: bool
-    ) -> None:
+    def _offer_again(self, message: Message, label: str) -> None:
         def done(error: MoorlineError | None) -> None:
             if error is not None:
                 log.warning("%s was dropped: %s", label, error)
 
-        outgoing = Outgoing(message, self._now() + FAILOVER, done, resend=resend)
+        destination = self._rpc_format.destination_through(message.exchange, FAILOVER)
+        outgoing = Outgoing(message, self._now() + FAILOVER, done, resend=False)
         self.session.publisher(destination).submit(outgoing)

@@ -36,11 +36,12 @@ _CLOCKS, _NOTICE_TIMEOUT = Destination("answers about the clock"), 3.0
 class _Call:
     __slots__ = (
         *("accepted", "answer", "resending", "label", "publisher", "monitor", "note", "outgoing"),
-        *("reread", "result", "service", "write"),
+        *("original", "queued_at", "reread", "result", "service", "write"),
     )
 
     publisher: Publisher
     outgoing: Outgoing
+    original: Message | None  # unless that may itself be sent again
     service: str
     write: Callable[[dict[str, Any]], Message]
 
@@ -49,6 +50,7 @@ class _Call:
         self.label = label
         self.monitor = monitor
         self.accepted = 0  # its place among the calls that the broker has confirmed
+        self.queued_at: float | None = None  # when the original was sent, if it was confirmed
         self.resending: CallResend | None = None
         self.note: str | None = None
         self.reread: _json.Reread | None = None
@@ -96,6 +98,7 @@ class Caller:
         call.outgoing.perishable = True
         call.publisher = self._session.publisher(destination)
         call.service, call.write = service, write
+        call.original, call.queued_at = (None, None) if resend else (message, loop.time())
         try:
             if hooks.tracer is None:
                 call.publisher.submit(call.outgoing)
@@ -116,7 +119,7 @@ class Caller:
             call.fail(OutcomeUnknown(f"the bus was closed while {call.label} was waiting"))
 
     def _listen(self) -> Consumer:
-        if self._consumer is None and not self.rpc_format.stock_peers:
+        if self._consumer is None:
             self._session.supervisor.start("re-sending of stuck calls", self._resend_stuck)
         if self._consumer is None or self._consumer.ended:
             self._consumer = self._session.consume(
@@ -131,6 +134,9 @@ class Caller:
             call.accepted = self._accepted = self._accepted + 1
         elif isinstance(error, OutcomeUnknown) and call.outgoing.maybe_sent:
             call.note = str(error)  # a copy may yet be answered
+            if not call.outgoing.resend:
+                call.queued_at = None
+                self._resend(call, after_fault=True)
         else:
             call.fail(error)
             return
@@ -143,26 +149,44 @@ class Caller:
     def _resend_all(self) -> None:
         """Replies went down with the queue. Workers replay theirs, and run nothing twice."""
         for call in list(self._calls.values()):
-            self._resend(call)
+            self._resend(call, after_fault=True)
 
-    def _resend(self, call: _Call) -> None:
+    def _resend(self, call: _Call, after_fault: bool) -> None:
         assert self._consumer is not None
         old, address = call.outgoing, self._consumer.address
         moved = old.message.reply_to != address
-        if not (call.accepted or moved) or not old.resend or self._session.closed:
+        in_doubt = old.maybe_sent and not old.resend
+        if not (call.accepted or moved or in_doubt) or self._session.closed:
             return
-        message = old.message
-        if moved:
+        message = call.original or old.message
+        if message.reply_to != address:
+            headers = message.headers
             message = _request(call.write, str(message.message_id), address, call.monitor)
-            message.headers = old.message.headers
-        unsent = not call.accepted and call.publisher.is_unwritten(old)
+            message.headers = headers
+        unsent = not (call.accepted or in_doubt) and call.publisher.is_unwritten(old)
+        if call.original is not None and not unsent:
+            call.queued_at = call.queued_at if call.accepted or old.resend else None
+            message = self._copy(message, call.queued_at, after_fault)
         call.publisher.withdraw(old)
-        call.accepted = 0
-        call.outgoing = replace(old, message=message, maybe_sent=not unsent, refusals=0)
+        call.accepted, resend = 0, old.resend or not unsent
+        call.outgoing = replace(
+            old, message=message, resend=resend, maybe_sent=not unsent, refusals=0
+        )
         call.publisher = self._session.publisher(call.publisher.destination)
         call.publisher.submit(call.outgoing)
 
+    def _copy(self, original: Message, queued_at: float | None, after_fault: bool) -> Message:
+        """Only one whose original is in the queue has an age. Any other may turn up unmarked."""
+        copy = self.rpc_format.copy_of(original)
+        fault = after_fault or queued_at is None
+        copy.headers = {**(copy.headers or {}), header.COPY: "fault" if fault else "silence"}
+        if queued_at is not None:
+            age = self._session.loop.time() - queued_at
+            copy.headers[header.AGE], copy.timestamp = math.ceil(age), int(time.time() - age)
+        return copy
+
     async def _resend_stuck(self) -> None:
+        hasty = self.rpc_format.stock_peers
         while True:
             await asyncio.sleep(TICK)
             doubts: dict[str, list[tuple[int, CallResend]]] = {}
@@ -170,16 +194,17 @@ class Caller:
             recovering = self._session.consuming.liveness.is_recovering
             for call in list(self._calls.values()) if not self._session.consuming.trouble else ():
                 if call.accepted:
-                    resending = call.resending = call.resending or CallResend()
+                    resending = call.resending = call.resending or CallResend(hasty)
+                    due = resending.tick()
                     if resending.is_lost:
                         call.fail(OutcomeUnknown(f"no worker has {call.label} now: {call.note}"))
-                    elif resending.tick():
+                    elif due:
                         priorities |= Counter({call.service: resending.priority_needed(recovering)})
-                        self._resend(call)
+                        self._resend(call, recovering)
                     elif resending.in_doubt:
                         queue = call.outgoing.message.routing_key
                         doubts.setdefault(queue, []).append((call.accepted, resending))
-            for service, priority in priorities.items():
+            for service, priority in () if self.rpc_format.stock_peers else priorities.items():
                 destination = self.rpc_format.broadcast_destination(service)
                 self._notify(destination, filler.priority_notice(destination.exchange, priority))
             self._answered = {queue: self._answered.get(queue, 0) for queue in doubts}
@@ -214,6 +239,7 @@ class Caller:
         queue = call.outgoing.message.routing_key
         if queue in self._answered and not call.outgoing.maybe_sent:
             self._answered[queue] = max(self._answered[queue], call.accepted)
+        hasty = self.rpc_format.stock_peers
         if reply.result is not None:
             call.reread = partial(wire.reread, reply.fields, "result")
         if reply.failure is not None:
@@ -221,13 +247,13 @@ class Caller:
         elif reply.ending:
             call.answer.set_result(call.result if reply.result is None else reply.result)
         elif reply.note is not None:
-            call.note, call.resending = reply.note, call.resending or CallResend()
+            call.note, call.resending = reply.note, call.resending or CallResend(hasty)
             call.resending.refused = True
         else:
             if reply.result is not None:  # old oslo.messaging servers end in a second message
                 call.result = reply.result
             quarantined = reply.quarantined or bool(call.resending and call.resending.quarantined)
-            call.resending = CallResend(taken=True, quarantined=quarantined)
+            call.resending = CallResend(hasty, taken=True, quarantined=quarantined)
             self._wait_for_progress(call)
 
     def _tell_time(self, question: wire.Reply) -> None:

@@ -58,5 +58,9 @@ class RpcFormat:
         """Raises ``Malformed``."""
         return wire.unwrap(message.body)
 
+    def copy_of(self, call: Message) -> Message:
+        """A form of it that only a server which heeds the mark on a copy takes for a request."""
+        return call
+
     def _expiring(self) -> dict[str, Any]:
         return declarations.expiring(self._tuning.idle_queue_expiry)

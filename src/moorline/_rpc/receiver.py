@@ -103,7 +103,7 @@ class RequestReceiver(ABC):
         return queue
 
     def deliver(self, queue: RequestQueue, delivery: Delivery, quarantined: bool = False) -> None:
-        if delivery.message.type == filler.FILLER:
+        if delivery.message.type == filler.FILLER and not delivery.message.header(header.COPY):
             if priority := filler.priority_in(delivery.message):
                 self._session.consuming.liveness.note_silence(priority)
             self._acknowledger.ack(delivery)
@@ -247,7 +247,7 @@ class RequestReceiver(ABC):
             job.queue.open[job.id] = job
         if job.request.monitor is not None:
             self._report_progress(job)
-        elif job.request.call_id and not self._rpc_format.stock_peers:
+        elif job.request.call_id:
             self._reports.set(job, next_report(self._session.loop.time() + PROGRESS_INTERVAL))
         self._submit(job)
 
@@ -257,9 +257,10 @@ class RequestReceiver(ABC):
         if now >= job.awaited_until or self._session.closed:
             self._reports.remove(job)
             return
-        if self._session.can_publish or self._rpc_format.stock_peers:  # theirs are few
+        ours = job.delivery.message.header(header.DEADLINE) or not self._rpc_format.stock_peers
+        if self._session.can_publish or not ours:  # theirs are few
             self._note(job)
-        due = math.inf if self._rpc_format.stock_peers else next_report(now)
+        due = next_report(now) if ours else math.inf
         self._reports.set(job, min(due, now + max(0.1, (request.monitor or math.inf) / 3)))
 
     def _dead_letter(self, job: RequestJob, reason: str, traceback: str = "") -> None:
@@ -289,11 +290,15 @@ class RequestReceiver(ABC):
             self._acknowledger.ack(job.delivery)
 
     def _refuse(self, job: RequestJob) -> None:
+        silent = job.delivery.message.header(header.COPY) == "silence"
+        if silent and not self._session.consuming.liveness.is_recovering:
+            self._acknowledger.ack(job.delivery)  # a stock server runs a long call in silence too
+            return
         self._counters.unvouched += 1
         if job.request.call_id is None:
             self._dead_letter(job, f"not run here: {_UNVOUCHED}")
             return
-        if self._rpc_format.stock_peers:  # whose callers only time out
+        if self._rpc_format.stock_peers:  # whose callers are not told why
             log.warning(
                 "not running %s from queue %r: %s", str(job), job.queue.source.queue, _UNVOUCHED
             )

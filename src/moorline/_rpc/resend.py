@@ -4,6 +4,8 @@ For a minute after a node hangs, its cluster goes on giving messages to that nod
 request or a reply that ends up with one is neither lost nor delivered. A living worker reports
 progress on every request that it holds for long, so a call that has left its queue and shows none
 is with such a stale consumer. One that waits in the queue is never re-sent: that adds to overload.
+
+An OpenStack service can stand still for as long as one call waits, so its caller is *hasty*.
 """
 
 from dataclasses import dataclass
@@ -25,6 +27,7 @@ def next_report(now: float) -> float:
 
 @dataclass(slots=True)
 class CallResend:
+    hasty: bool = False
     taken: bool = False  # it is known to have left the queue
     quarantined: bool = False  # each copy might kill more workers
     refused: bool = False  # a worker would not run it, as another may have
@@ -35,7 +38,7 @@ class CallResend:
     @property
     def is_lost(self) -> bool:
         """Whether the worker that may have it has been silent for too long since a refusal."""
-        return self._since_refusal >= _PATIENT_TICKS
+        return self._since_refusal >= (_TICKS if self.hasty else _PATIENT_TICKS)
 
     @property
     def in_doubt(self) -> bool:
@@ -56,7 +59,7 @@ class CallResend:
         """True if it is to be sent again now."""
         self._quiet += 1
         self._since_refusal += self.refused
-        ticks = _PATIENT_TICKS if self.quarantined else _TICKS
+        ticks = _PATIENT_TICKS if self.quarantined else _TICKS // (1 + self.hasty)
         if not self.taken or self._quiet < ticks * 2 ** max(0, self._asked - _QUICK_ASKS):
             return False
         self.taken, self._quiet, self._asked = False, 0, self._asked + 1
