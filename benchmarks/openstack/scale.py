@@ -20,8 +20,8 @@ from benchmarks.openstack import common
 from benchmarks.openstack.scale_roles import TOPICS
 
 ROLES = "benchmarks.openstack.scale_roles"
-PROCESSES, CALLS_AT_ONCE = 8, 500
-SETTLE, IDLE, PATIENCE = 15, 60, 180
+CALLS_AT_ONCE, PAUSE = 200, 5
+SETTLE, IDLE, PATIENCE = 15, 60, 300
 
 
 def members(groups):
@@ -41,44 +41,42 @@ async def usage(groups):
 
 
 async def call_everybody(bus, agents, patience):
-    """Says how long that took. Whoever does not answer goes to the back of the line."""
+    """Says how long that took."""
     started, turn = time.monotonic(), asyncio.Semaphore(CALLS_AT_ONCE)
-    deaf = {(topic, f"agent-{n}") for n in range(agents) for topic in TOPICS}
 
-    async def call(topic, host):
-        while (topic, host) in deaf:
-            async with turn:
-                with suppress(moorline.MoorlineError):
-                    await bus.client(topic, server=host, timeout=3).call("ping")
-                    deaf.remove((topic, host))
+    async def answers(host):
+        topics = list(TOPICS)
+        while topics and time.monotonic() < started + patience:
+            try:
+                async with turn:
+                    await bus.client(topics[-1], server=host, timeout=5).call("ping")
+                topics.pop()
+            except moorline.MoorlineError:
+                await asyncio.sleep(PAUSE)
+        return not topics
 
-    with suppress(TimeoutError):
-        await asyncio.wait_for(asyncio.gather(*(call(*each) for each in deaf)), patience)
-    if deaf:
-        return f"{len({host for _, host in deaf})} deaf after {patience} s"
-    return f"{time.monotonic() - started:.0f} s"
+    deaf = (await asyncio.gather(*(answers(f"agent-{n}") for n in range(agents)))).count(False)
+    return f"{deaf} deaf after {patience} s" if deaf else f"{time.monotonic() - started:.0f} s"
 
 
 async def measure(driver, queues, agents):
     with common.deployment(driver) as (cluster, processes):
         victim, survivor, _ = cluster.nodes
         file, callers = processes.folder / "agents.conf", processes.folder / "caller.conf"
-        file.write_text(common.messaging(driver, cluster.nodes, queues))
+        threads = "[DEFAULT]\nexecutor_thread_pool_size = 2\n"
+        file.write_text(common.messaging(driver, cluster.nodes, queues) + threads)
         callers.write_text(common.messaging("moorline", [survivor], queues))
         await processes.start("-m", ROLES, file).says("serving")
-        started, bounds = time.monotonic(), [agents * n // PROCESSES for n in range(PROCESSES + 1)]
-        running = [
-            processes.start("-m", ROLES, file, str(bounds[n]), str(bounds[n + 1]))
-            for n in range(PROCESSES)
-        ]
-        while len(processes.noted("agent")) < agents:
-            assert all(each.poll() is None for each in running), "agents have crashed"
+        started, running = time.monotonic(), processes.start("-m", ROLES, file, str(agents))
+        while (count := len(processes.noted("agent"))) < agents:
+            print(f"{driver}: {count} agents have started", end="\r", flush=True)
+            assert running.poll() is None, running.output
             await asyncio.sleep(1)
         result = {"Time to start": f"{time.monotonic() - started:.0f} s"}
         await asyncio.sleep(SETTLE)
         result["Broker's CPU and memory"], result["Agents' CPU and memory"] = await asyncio.gather(
             usage({node.process_group for node in cluster.nodes}),
-            usage({each.pid for each in running}),
+            usage({running.pid}),
         )
         totals = cluster.api("GET", "overview")["object_totals"]
         result |= {
@@ -89,7 +87,7 @@ async def measure(driver, queues, agents):
             print(driver, result, flush=True)
             victim.kill()
             result["All answer after a kill"] = await call_everybody(bus, agents, PATIENCE)
-            await asyncio.sleep(SETTLE)
+            print(driver, result, flush=True)
             result["All answer once more"] = await call_everybody(bus, agents, IDLE)
         return result | {"State reports that failed": len(processes.noted("failed report"))}
 

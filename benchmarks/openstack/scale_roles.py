@@ -1,16 +1,18 @@
-"""The processes of the scale run: ``python -m benchmarks.openstack.scale_roles FILE [FIRST END]``.
+"""The processes of the scale run: ``python -m benchmarks.openstack.scale_roles FILE [AGENTS]``.
 
-Without numbers it is the server that takes state reports. With them it is so many agents, each with
+Without a number it is the server that takes state reports. With one it is so many agents, each with
 a transport of its own, as if it were a process.
 """
 
 import logging
+import os
 import random
 import sys
 import threading
 import time
 
 import oslo_messaging
+from futurist._thread import ThreadWorker
 from oslo_messaging import Target
 
 from tests.support.oslo_peer import rpc_transport
@@ -25,6 +27,7 @@ TOPICS = [
     )
 ]
 REPORTS, REPORT_INTERVAL = "q-reports-plugin", 30
+PROCESSES = 20
 
 
 class Endpoint:
@@ -62,15 +65,22 @@ def keep_reporting(client, host):
         time.sleep(REPORT_INTERVAL)
 
 
-def main(file, *numbers):
+def run_agents(file, numbers):
+    for n in numbers:
+        start_agent(file, f"agent-{n}")
+        note("agent", n)
+
+
+def main(file, agents=None):
     logging.basicConfig(format="%(asctime)s %(name)s %(message)s")
-    if numbers:
-        for n in range(*map(int, numbers)):
-            start_agent(file, f"agent-{n}")
-            note("agent", n)
-    else:
+    # Idle executor threads wake every second. Hundreds of them would only fight for the GIL.
+    ThreadWorker.MAX_IDLE_FOR = 3600
+    if agents is None:
         serve(rpc_transport(file), REPORTS, "controller")
         print("serving")
+    else:
+        first = next((n for n in range(1, PROCESSES) if os.fork() == 0), 0)
+        run_agents(file, range(first, int(agents), PROCESSES))
     threading.Event().wait()
 
 

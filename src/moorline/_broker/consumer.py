@@ -57,7 +57,7 @@ class Consumer:
         self.is_awaited: Callable[[], bool] = lambda: True
         self.ended = False
         self.attached_at = -math.inf  # the last time
-        self._connector = reconciler.connector
+        self._reconciler, self._connector = reconciler, reconciler.connector
         source = source.with_consumer_timeout(consumer_timeout) if consumer_timeout else source
         self._wanted = WantedQueue(reconciler, source)
         self._deliver = deliver
@@ -65,7 +65,7 @@ class Consumer:
         self._trouble: str | None = "not started yet"
         self._started = asyncio.Event()
         self._refusal: ConfigError | None = None
-        self._attaching = Operation(source.stream)
+        self._attaching = Operation()
         self._attachments = self._priority = 0
         self._received_before = 0  # by earlier receivers
         self._position: Position = "next"
@@ -109,6 +109,16 @@ class Consumer:
     def watch(self, observe: Callable[[QueueState], None]) -> None:
         """Have every check of the topology inspect the queue, and tell what it finds."""
         self._wanted.observe = observe
+
+    async def inspect(self) -> QueueState | None:
+        """As a check would. None if the broker does not say."""
+        async with at_most(OPERATION_TIMEOUT, Fault):
+            connection = await self._connector.wait_connected()
+            state = await connection.inspect(self.address)
+            if self._wanted.observe is not None:
+                self._wanted.observe(state)
+            return state
+        return None
 
     async def change_source(self, source: QueueSpec) -> None:
         """Once this returns, no check brings back a binding that only the old one had."""
@@ -207,17 +217,12 @@ class Consumer:
         while not receiver.closed.done() and not self.source.private:
             if self._priority == self._due_priority(connection):
                 await changed.wait()
-            elif auto_delete and not await self._has_other_consumers(connection):
+            elif auto_delete and not ((state := await self.inspect()) and state.consumers > 1):
                 # The queue would go with its last consumer.
                 pause = self._connector.liveness.timings.recovery
                 await asyncio.wait([receiver.closed], timeout=pause)
             else:
                 await self._consume_again(receiver, self._due_priority(connection))
-
-    async def _has_other_consumers(self, connection: Connection) -> bool:
-        async with at_most(OPERATION_TIMEOUT, Fault):
-            return (await connection.inspect(self.address)).consumers > 1
-        return False
 
     async def _consume_again(self, receiver: Receiver, priority: int) -> None:
         """Keeps the deliveries that are in hand."""
@@ -236,7 +241,9 @@ class Consumer:
         priority, self._attachments = self._due_priority(connection), self._attachments + 1
         if self.receiver is not None:
             self.receiver.abandon()
-        async with self._connector.monitor.attempt(self._attaching):
+        self._attaching.patient = self.source.stream or self._reconciler.is_crowded(self.source)
+        turn = self._reconciler.turn(self.source)
+        async with turn, self._connector.monitor.attempt(self._attaching):
             receiver = await connection.receiver(self.source.queue)
             self._received_before, self.receiver = self.received, receiver
             self.attached_at = asyncio.get_running_loop().time()

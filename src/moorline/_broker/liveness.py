@@ -46,7 +46,7 @@ class Operation:
     """What waits for the node, on one channel after another: a publisher, or a step of set-up."""
 
     # Its owner sets these.
-    stream: bool = False  # it waits on every node until a silent one has been given up
+    patient: bool = False  # no node can answer it until the cluster has dealt with a lost one
     waiting: bool = True
     unconfirmed: int = 0
     size: int = 0  # of the unconfirmed, in bytes
@@ -133,7 +133,7 @@ class Liveness:
         each.node_silence = min(each.node_silence + added, self._now - self._heard_at)
         if silent:
             each.window = min(WINDOW, each.unconfirmed + 1)
-        return silent and not (each.stream and each.channel_silence < self.timings.recovery)
+        return silent and not (each.patient and each.channel_silence < self.timings.recovery)
 
     def _expire(self, each: Operation) -> bool:
         times, patience = self.timings, self.timings.channel

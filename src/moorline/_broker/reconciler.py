@@ -9,8 +9,8 @@ publishes nothing, and deletes no queue or exchange.
 import asyncio
 import logging
 import math
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from itertools import takewhile
@@ -42,6 +42,19 @@ class Reconciler:
     def __init__(self, connector: Connector, owner: supervisor.Supervisor) -> None:
         self.connector, self.owner = connector, owner
         self.queues: dict[WantedQueue, None] = {}
+        #: Above 1 in a large fleet, where every pause and timeout is so many times as long.
+        self.stretch = 1.0
+        self._turns = asyncio.Semaphore(2)
+
+    def is_crowded(self, source: QueueSpec) -> bool:
+        """Whether a dead node's transient queues are too many for RabbitMQ 3 to remove in seconds.
+
+        Whatever names one waits until it has gone, and slows the removal down, even if given up.
+        """
+        return self.stretch > 1 and source.is_transient
+
+    def turn(self, source: QueueSpec) -> AbstractAsyncContextManager[None]:
+        return self._turns if self.is_crowded(source) else nullcontext()
 
     def tick(self) -> None:
         for each in self.queues:
@@ -76,7 +89,7 @@ class WantedQueue:
         reconciler.queues[self] = None
 
     async def declare(self, connection: Connection) -> None:
-        async with asyncio.timeout(OPERATION_TIMEOUT), self.lock:
+        async with self._working():
             await connection.declare(self.source.topology)
 
     def attached(self, receiver: Receiver, *, again: bool, declared: bool) -> None:
@@ -106,15 +119,21 @@ class WantedQueue:
             return
         if deliveries := receiver.received - self._received:
             self._received, self._ignored_since = receiver.received, math.inf
-        check = self._schedule.due(self._now(), deliveries)
+        check = self._schedule.due(self._now(), deliveries, self._reconciler.stretch)
         if check and (self._check is None or self._check.done()):
             work = partial(self._run, check, connection, receiver)
             self._check = self._reconciler.owner.start(f"check of {self.source.queue}", work)
 
+    @asynccontextmanager
+    async def _working(self) -> AsyncIterator[None]:
+        timeout = OPERATION_TIMEOUT * self._reconciler.stretch
+        async with self._reconciler.turn(self.source), asyncio.timeout(timeout), self.lock:
+            yield
+
     async def _run(self, check: Check, connection: Connection, receiver: Receiver) -> None:
         name, schedule = self.source.queue, self._schedule
         try:
-            async with self.lock, asyncio.timeout(OPERATION_TIMEOUT):
+            async with self._working():
                 await self._repair(check, connection, receiver)
         except (Fault, TimeoutError) as error:
             schedule.failed(self._now())
@@ -173,7 +192,11 @@ class WantedQueue:
 
     async def _rebuild_bindings(self, connection: Connection) -> None:
         """Binding again does not revive a dead binding. A spare routes while each is made anew."""
-        for binding in self.source.topology.bindings:
+        topology = self.source.topology
+        if all(each.kind != "topic" for each in topology.exchanges):  # no other has an index
+            await connection.declare(Topology(bindings=topology.bindings))
+            return
+        for binding in topology.bindings:
             spare = replace(binding, arguments={**binding.arguments, **self._spare})
             await connection.declare(Topology(bindings=(spare,)))
             await connection.unbind(binding)

@@ -25,7 +25,7 @@ class Schedule:
         self._planned += [(pause, Check.REBUILD) for pause in self._timings.rebuilds if rebuild]
         self._checked_at, self.failures = now, 0
 
-    def due(self, now: float, deliveries: int) -> Check | None:
+    def due(self, now: float, deliveries: int, stretch: float = 1.0) -> Check | None:
         times = self._timings
         if deliveries:
             self._delivered_at, self._burst = now, self._burst + deliveries
@@ -35,7 +35,7 @@ class Schedule:
         pause, check = self._planned[0] if self._planned else (routine, Check.ROUTINE)
         if self.failures:
             pause = min(times.check_spacing, times.tick * 2 ** min(self.failures - 1, 16))
-        return check if now >= self._checked_at + pause else None
+        return check if now >= self._checked_at + pause * stretch else None
 
     def succeeded(self, now: float) -> None:
         if self._planned:

@@ -71,7 +71,7 @@ class Session:
         self.publishing.monitor.queue_to_probe = lambda: (
             self._queue_to_probe() if self.publishing.address != self.consuming.address else None
         )
-        self._reconciler = Reconciler(self.consuming, self.supervisor)
+        self.reconciler = Reconciler(self.consuming, self.supervisor)
         self.hold = EventHold(self.publishing, self.supervisor, self.tuning.resubscribe_wait)
         self.copies = WatcherCopies(self.publishing, self.supervisor)
         self._unfinished: set[asyncio.Task[None]] = set()
@@ -152,7 +152,7 @@ class Session:
     ) -> Consumer:
         """The session holds it until it is closed, whether or not anybody else does."""
         self.check_open()
-        consumer = Consumer(self._reconciler, source, deliver, prefetch, consumer_timeout)
+        consumer = Consumer(self.reconciler, source, deliver, prefetch, consumer_timeout)
         self._consumers = [*self._live_consumers(), consumer]
         consumer.start(self.supervisor)
         return consumer
@@ -160,7 +160,7 @@ class Session:
     def lease(self, source: QueueSpec) -> Consumer:
         """Keep an empty queue from expiring. At the close, it goes before the consumers."""
         self.check_open()
-        lease = Consumer(self._reconciler, source, lambda each: each.receiver.ack(each.tag), 1)
+        lease = Consumer(self.reconciler, source, lambda each: each.receiver.ack(each.tag), 1)
         self._leases = [*(each for each in self._leases if not each.ended), lease]
         lease.start(self.supervisor)
         return lease
@@ -268,7 +268,7 @@ class Session:
         return self.counters.confirmed
 
     def _tick_consumers(self) -> int:
-        self._reconciler.tick()
+        self.reconciler.tick()
         return sum(each.received for each in self._consumers)
 
     def _queue_to_probe(self) -> str | None:

@@ -1,6 +1,8 @@
 """Requests for an oslo.messaging server."""
 
+import asyncio
 import logging
+import random
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -18,9 +20,11 @@ from moorline._oslo.sole_consumer import SoleConsumer
 from moorline._rpc import dispatch, wire
 from moorline._rpc.receiver import RequestJob, RequestQueue, RequestReceiver
 from moorline._threads import hub
+from moorline._transport.interface import QueueState
 
 log = logging.getLogger("moorline")
 
+_FEW_SERVERS = 25
 _MISSED = "fanouts on topic %r may have been missed: this server's queue for them was lost"
 
 
@@ -30,17 +34,28 @@ class RpcListener(Listener):
     ) -> None:
         super().__init__(session, target.topic, prefetch)
         self.receiver = _Receiver(session, self, rpc_format)
-        self._consume(rpc_format.requests(target.topic, None, target.exchange))
-        queue, own = self._consume(
+        _, self._topic = self._consume(rpc_format.requests(target.topic, None, target.exchange))
+        self.host_queue, self._host = self._consume(
             rpc_format.requests(target.topic, target.server, target.exchange)
         )
-        self.host_queue, self.sole = queue, SoleConsumer(session, own, queue.dedup)
-        _, fanouts = self._consume(rpc_format.broadcasts(target.topic))
-        fanouts.on_rebuilt = partial(log.warning, _MISSED, target.topic)
+        _, fanout = self._consume(rpc_format.broadcasts(target.topic))
+        self._topic.watch(self._stretch_checks)
+        self.sole = SoleConsumer(session, self._host, self.host_queue.dedup)
+        fanout.on_rebuilt = partial(log.warning, _MISSED, target.topic)
 
     async def open(self, on_cleanup: Callable[[Listener], None]) -> None:
         await super().open(on_cleanup)
-        await self.sole.count()
+        await asyncio.gather(self._topic.inspect(), self._host.inspect())
+
+    def _stretch_checks(self, topic: QueueState) -> None:
+        """To bind is to write to every node, so a large fleet's checks would wear a cluster out.
+
+        It shrinks slowly: the count is low after a fault, which is when it matters most.
+        """
+        reconciler, share = self._session.reconciler, random.uniform(0.5, 1)
+        reconciler.stretch = max(
+            1, reconciler.stretch * 0.95, topic.consumers / _FEW_SERVERS * share
+        )
 
     def _consume(self, source: QueueSpec) -> tuple[RequestQueue, Consumer]:
         deliver = partial(self.receiver.deliver, queue := self.receiver.add_queue(source, None))

@@ -13,9 +13,8 @@ from collections.abc import Callable
 from moorline._broker.consumer import Consumer
 from moorline._broker.session import Session
 from moorline._core import header
-from moorline._core.waiting import OPERATION_TIMEOUT, at_most
 from moorline._handling.dedup import DedupCache
-from moorline._transport.interface import Delivery, Fault, QueueState
+from moorline._transport.interface import Delivery, QueueState
 
 _RECONNECT = 2.0  # for another consumer that has lost its node to be counted again
 
@@ -37,14 +36,6 @@ class SoleConsumer:
         self._asking.append((delivery, then))
         if len(self._asking) == 1:
             self._session.supervisor.start(f"count of {self._consumer.address}", self._answer)
-
-    async def count(self) -> int:
-        """0 if the broker does not say."""
-        async with at_most(OPERATION_TIMEOUT, Fault):
-            connection = await self._session.consuming.wait_connected()
-            self._observe(state := await connection.inspect(self._consumer.address))
-            return state.consumers
-        return 0
 
     def _observe(self, state: QueueState) -> None:
         if state.consumers > 1 and not self._may_count_twice:
@@ -72,7 +63,8 @@ class SoleConsumer:
     async def _answer(self) -> None:
         while batch := self._asking[:]:
             await asyncio.sleep(_RECONNECT)
-            if (alone := await self.count() == 1) or not self._may_count_twice:
+            state = await self._consumer.inspect()
+            if (alone := state is not None and state.consumers == 1) or not self._may_count_twice:
                 del self._asking[: len(batch)]
                 for delivery, then in batch:
                     if delivery.live:
