@@ -78,10 +78,10 @@ async def measure(driver, queues, agents):
             usage({node.process_group for node in cluster.nodes}),
             usage({running.pid}),
         )
-        totals = cluster.api("GET", "overview")["object_totals"]
-        result |= {
-            name.title(): f"{totals[name]:,}" for name in ("connections", "channels", "queues")
-        }
+        ports = {node.port for node in cluster.nodes}  # the broker's own count lags
+        sockets = (each for each in psutil.net_connections() if each.status == "ESTABLISHED")
+        result["Connections"] = f"{sum(each.laddr.port in ports for each in sockets):,}"
+        result["Queues"] = f"{cluster.api('GET', 'overview')['object_totals']['queues']:,}"
         async with moorline.connect(oslo_config=callers) as bus:
             result["All answer, with no fault"] = await call_everybody(bus, agents, PATIENCE)
             print(driver, result, flush=True)
