@@ -21,7 +21,7 @@ from benchmarks.openstack.scale_roles import TOPICS
 
 ROLES = "benchmarks.openstack.scale_roles"
 CALLS_AT_ONCE, PAUSE = 200, 5
-SETTLE, IDLE, PATIENCE = 15, 60, 300
+SETTLE, IDLE = 5, 60
 
 
 def members(groups):
@@ -59,7 +59,7 @@ async def call_everybody(bus, agents, patience):
     return f"{deaf} deaf after {patience} s" if deaf else f"{time.monotonic() - started:.0f} s"
 
 
-async def measure(driver, queues, agents):
+async def measure(driver, queues, agents, patience):
     with common.deployment(driver) as (cluster, processes):
         victim, survivor, _ = cluster.nodes
         file, callers = processes.folder / "agents.conf", processes.folder / "caller.conf"
@@ -83,23 +83,21 @@ async def measure(driver, queues, agents):
         result["Connections"] = f"{sum(each.laddr.port in ports for each in sockets):,}"
         result["Queues"] = f"{cluster.api('GET', 'overview')['object_totals']['queues']:,}"
         async with moorline.connect(oslo_config=callers) as bus:
-            result["All answer, with no fault"] = await call_everybody(bus, agents, PATIENCE)
-            print(driver, result, flush=True)
+            result["All answer, with no fault"] = await call_everybody(bus, agents, patience)
             victim.kill()
-            result["All answer after a kill"] = await call_everybody(bus, agents, PATIENCE)
-            print(driver, result, flush=True)
-            result["All answer once more"] = await call_everybody(bus, agents, IDLE)
+            result["All answer after a kill"] = await call_everybody(bus, agents, patience)
         return result | {"State reports that failed": len(processes.noted("failed report"))}
 
 
 def main():
     parser = common.arguments(__doc__, "classic")
     parser.add_argument("--agents", type=int, default=1000)
+    parser.add_argument("--patience", type=int, default=300, help="seconds for all to answer")
     options = parser.parse_args()
     resource.setrlimit(resource.RLIMIT_NOFILE, resource.getrlimit(resource.RLIMIT_NOFILE)[1:] * 2)
     common.print_table(
         {
-            each: asyncio.run(measure(each, options.queues, options.agents))
+            each: asyncio.run(measure(each, options.queues, options.agents, options.patience))
             for each in options.drivers
         }
     )

@@ -104,7 +104,7 @@ def test_options_for_what_the_driver_lacks_are_named_in_the_log(caplog):
 async def test_each_side_judges_the_other_by_its_heartbeat(query, green, ours, brokers):
     found = settings(query, green)
     endpoint = await found.endpoint(found.url.hosts[0], "test")
-    assert (endpoint.heartbeat, endpoint.patience) == (ours, brokers)
+    assert (endpoint.heartbeat, endpoint.broker_heartbeat) == (ours, brokers)
 
 
 async def test_a_service_on_eventlet_leaves_a_silent_node_in_seconds(fleet, proxy, proxy_url):
@@ -116,7 +116,7 @@ async def test_a_service_on_eventlet_leaves_a_silent_node_in_seconds(fleet, prox
 @pytest.mark.own_node
 async def test_a_patient_broker_is_kept_through_idleness_a_busy_loop_and_an_alarm(cluster, url):
     bus = moorline.connect(url, heartbeat=1)
-    object.__setattr__(bus._settings, "patience", 60)
+    object.__setattr__(bus._settings, "broker_heartbeat", 60)
     async with bus:
         await asyncio.sleep(2.5)  # the silences are what is being tested
         time.sleep(3.5)

@@ -4,12 +4,13 @@ import asyncio
 from asyncio import to_thread
 
 import pytest
-from oslo_messaging import MessageDeliveryFailure
+from oslo_messaging import MessageDeliveryFailure, MessagingTimeout
 
 from moorline._oslo import sole_consumer
 from moorline._transport.amqp091 import sender
 from moorline.testing import eventually
 from tests.support.fleet import QUORUM, Held, fleet_fixture, serve  # noqa: F401
+from tests.support.tools import ends_by
 
 
 @pytest.fixture
@@ -62,7 +63,6 @@ async def test_a_call_to_an_agent_is_run_though_it_was_on_its_way_in_a_cut(
 ):
     client = fleet.client("plugin", "t", timeout=30).prepare(server="host")
     with serve(fleet, held, url=proxy_url):
-        await asyncio.sleep(2.1)  # timestamps and ages are in seconds, and must show it as later
         proxy.stall()
         calling = asyncio.ensure_future(to_thread(client.call, {}, "hold", who="once"))
         await eventually(lambda: len(fleet.sessions) == 2 and fleet.sessions[0].counters.confirmed)
@@ -107,6 +107,7 @@ async def test_a_call_whose_confirm_is_lost_is_answered_or_fails_in_seconds(
     assert held.started == [1] * arrives
 
 
+@pytest.mark.slow
 async def test_a_long_call_on_a_stock_server_runs_once_and_is_answered_beside_one_of_ours(
     fleet, held
 ):
@@ -158,3 +159,50 @@ async def test_a_request_is_not_written_to_a_node_that_went_silent_before_it(
         proxy.resume()
         assert await sending == [None, 1]
         await eventually(lambda: len(held.started) == 2)
+
+
+async def test_a_second_worker_that_dies_in_a_call_leaves_it_to_nobody(fleet, held):
+    client = fleet.client("plugin", "t", timeout=12).prepare(server="host")
+    ran = []
+    held.slow = lambda ctxt, **_: ran.append(1)
+    with serve(fleet, held):
+        second = await fleet.server("plugin", "t")
+        while not fleet.processes.noted("slow"):
+            before = len(ran)
+            calling = asyncio.ensure_future(to_thread(client.call, {}, "slow", seconds=60))
+            await eventually(lambda: calling.done() or fleet.processes.noted("slow"))  # noqa: B023
+        second.kill()
+        with pytest.raises(MessagingTimeout):
+            await calling
+    assert len(ran) == before
+
+
+@pytest.mark.slow
+async def test_a_healthy_long_call_is_sent_once(fleet, held):
+    await fleet.server("plugin", "t")
+    await to_thread(fleet.client("plugin", "t", timeout=60).call, {}, "slow", seconds=10)
+    assert fleet.sessions[0].counters.resent == 0
+
+
+@pytest.mark.slow
+async def test_asking_after_a_call_does_not_put_off_its_monitor(fleet, held):
+    client = fleet.client("plugin", "t", timeout=60, call_monitor_timeout=8)
+    with serve(fleet, held, server="other") as server:
+        server.listener.receiver._admit = server.listener.receiver.expire  # as if it had died
+        with ends_by(12), pytest.raises(MessagingTimeout, match="no sign of life"):
+            await to_thread(client.prepare(server="other").call, {}, "hold")
+    assert fleet.sessions[0].counters.resent
+
+
+async def test_a_request_that_is_refused_during_a_recovery_fails_and_holds_up_no_other(
+    fleet, held, cluster, moorline_vhost
+):
+    client = fleet.client("plugin", "t")
+    await to_thread(client.prepare(fanout=True).cast, {}, "echo")
+    fleet.sessions[0].publishing.liveness.note_silence()
+    with ends_by(5), pytest.raises(MessageDeliveryFailure, match="255"):
+        await to_thread(client.prepare(server="x" * 300).cast, {}, "echo")
+    rights = {"configure": ".*", "write": "^$", "read": ".*"}
+    cluster.api("PUT", f"permissions/{moorline_vhost}/guest", rights)
+    with ends_by(5), pytest.raises(MessageDeliveryFailure, match="refused"):
+        await to_thread(client.prepare(exchange="other").cast, {}, "echo")

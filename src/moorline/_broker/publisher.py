@@ -46,6 +46,7 @@ MAX_PENDING = 100_000
 MAX_PENDING_BYTES = 256 * 1024 * 1024
 
 _DRAIN_TIME = 1.0  # how long writing pauses for confirms, before a change of channel is put off
+_MAX_TRIALS = 5  # which outlast an election
 _REJECTION_MEMORY = 10.0  # after so long without one, the next changes the channel at once
 
 _ACCEPTED = Outcome.ACCEPTED  # a member of an enum is slow to look up
@@ -78,7 +79,8 @@ class Publisher:
         self._one_by_one = 0  # so many go one at a time, to find which the broker refuses
         self._sender: Sender | None = None
         self._stale = False  # the sender is to be changed, once all is confirmed
-        self._untried = True  # the sender has had no answer yet
+        self._untried = False  # the sender has had no answer yet, and a trial may get one
+        self._refused = False  # the last sender ended in a refusal
         self._changes = 0
         self._next_change = 0.0
         self._declared_on: Connection | None = None
@@ -123,7 +125,7 @@ class Publisher:
         return True
 
     def is_unwritten(self, outgoing: Outgoing) -> bool:
-        return outgoing in self._waiting and not outgoing.maybe_sent
+        return (outgoing in self._waiting or outgoing in self._retrying) and not outgoing.maybe_sent
 
     def overdue(self, outgoing: Outgoing) -> MoorlineError:
         """The error for a message whose time is up now."""
@@ -220,7 +222,8 @@ class Publisher:
 
     async def _use(self, connection: Connection, sender: Sender) -> Fault | None:
         """Write until the sender fails, or has gone stale."""
-        self._sender, self._trouble, self._untried = sender, None, True
+        self._sender, self._trouble = sender, None
+        self._untried = not self._refused and self._confirms.tries < _MAX_TRIALS
         self._liveness.opened(self._confirms)
         sender.on_room = self.pump
         sender.closed.add_done_callback(lambda _: self._wake_up())
@@ -253,7 +256,8 @@ class Publisher:
             if not self._unconfirmed:  # it is not pending, so it ends with the channel
                 message = trial(next(iter(self._waiting)).message)
                 self._write(sender, Outgoing(message, math.inf, lambda _: None, mandatory=False))
-            return False
+            if self._unconfirmed or sender.closed.done():
+                return False
         return bool(self._unconfirmed) or sender.ping_if_quiet()
 
     def _give_up_channel(self) -> None:
@@ -347,6 +351,7 @@ class Publisher:
     def _take_back(self, fault: Fault) -> None:
         in_flight = list(self._unconfirmed)
         self._unconfirmed, self._unconfirmed_bytes = {}, 0
+        self._refused = isinstance(fault, Refused)
         if isinstance(fault, NotFound):
             self._declared_on = None
         if isinstance(fault, NotFound | Refused):

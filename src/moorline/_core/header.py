@@ -19,9 +19,8 @@ DECLINED = PREFIX + "declined"
 QUARANTINED = PREFIX + "quarantined"
 PRIORITY = PREFIX + "priority"
 
-#: On a copy of a call among stock servers: why it was sent, and how long after a confirmed first.
+#: On a copy of a call among stock servers: why it was sent.
 COPY = PREFIX + "copy"
-AGE = PREFIX + "age"
 
 #: Routes an event past watchers. RabbitMQ does not route by a boolean sent over AMQP 1.0.
 MANDATORY = PREFIX + "mandatory"

@@ -106,7 +106,7 @@ class Endpoint:
     login: Login | None = field(repr=False)  # for the plain mechanism
     tls: ssl.SSLContext | None = field(repr=False)
     heartbeat: int  # by which we judge the node
-    patience: int  # the heartbeat by which the node judges us. With 0, it never does.
+    broker_heartbeat: int  # the heartbeat by which the node judges us. With 0, it never does.
     label: str  # what the broker's tools call the connection
     hostname: str | None  # what AMQP 1.0 asks for in place of the host
     ip: str | None = None  # to dial in place of the host, which TLS still verifies
@@ -145,7 +145,7 @@ class Settings:
     password_file: Reloaded[str] | None = field(default=None, repr=False)
     tls_files: Reloaded[ssl.SSLContext] | None = field(default=None, repr=False)
     # These two come from oslo.messaging's options.
-    patience: int | None = None  # see Endpoint
+    broker_heartbeat: int | None = None  # see Endpoint
     reconnect_delay: tuple[float, float] = 0.0, 0.0  # at least and at most, after a loss
 
     def address(self, host: Host) -> str:
@@ -162,7 +162,7 @@ class Settings:
             await self._login(host, run),
             self.tls if self.tls_files is None else await run(self.tls_files),
             self.tuning.heartbeat,
-            self.tuning.heartbeat if self.patience is None else self.patience,
+            self.tuning.heartbeat if self.broker_heartbeat is None else self.broker_heartbeat,
             f"{self.tuning.name} {role} (pid {os.getpid()})",
             self.tuning.hostname,
             host.ip,

@@ -107,11 +107,11 @@ class RabbitOptions:
         delay = self.kombu_reconnect_delay if self.is_set("kombu_reconnect_delay") else 0.0
         return dataclasses.replace(
             settings,
-            patience=None if "heartbeat" in overrides else self._brokers_patience(green),
+            broker_heartbeat=None if "heartbeat" in overrides else self._broker_heartbeat(green),
             reconnect_delay=(delay, delay + self.kombu_reconnect_splay),
         )
 
-    def _brokers_patience(self, green: bool) -> int | None:
+    def _broker_heartbeat(self, green: bool) -> int | None:
         """A green thread that is busy, or a WSGI server that is idle, holds up our heartbeats."""
         if green and self.heartbeat_in_pthread:
             return 0

@@ -1,13 +1,14 @@
-"""Lets a server run a repeated request from ``TOPIC.HOST``, where no other process can have.
+"""Lets a server run a redelivered request from ``TOPIC.HOST``, where no other process can have.
 
 An agent is the only consumer of that queue, so its own memory says what has run. The workers of an
 API or a conductor share it. Which this is shows in the broker's count of consumers, which is taken
-at the start, at each check of the topology, and again before a repeated request runs.
+at the start, at each check of the topology, and again before such a request runs.
+
+A request that its sender repeats is never vouched for: the first may yet turn up, unmarked.
 """
 
 import asyncio
 import math
-import time
 from collections.abc import Callable
 
 from moorline._broker.consumer import Consumer
@@ -24,13 +25,13 @@ class SoleConsumer:
         self._session, self._consumer, self._memory = session, consumer, memory
         self._now = session.loop.time
         self._recovery = session.consuming.liveness.timings.recovery
-        self._since = self._since_by_date = math.inf  # alone, with nothing older in the queue
+        self._since = math.inf  # alone, with nothing older in the queue
         self._asking: list[tuple[Delivery, Callable[[bool], None]]] = []
         consumer.watch(self._observe)
 
     def ask(self, delivery: Delivery, then: Callable[[bool], None]) -> None:
         """``then`` hears whether only this process can have had it, unless it is taken back."""
-        if not self._began_while_alone(delivery):
+        if header.may_be_copy(delivery.message.headers) or not self._was_alone_at_loss:
             then(False)
             return
         self._asking.append((delivery, then))
@@ -41,31 +42,25 @@ class SoleConsumer:
         if state.consumers > 1 and not self._may_count_twice:
             self._since = math.inf
         elif state == QueueState(0, 1) and self._since == math.inf:
-            self._since, self._since_by_date = self._now(), time.time()
+            self._since = self._now()
 
     @property
     def _may_count_twice(self) -> bool:
         """The broker can still believe in our own consumer on a silent node."""
         return max(self._since, self._now() - self._recovery) < self._consumer.attached_at
 
-    def _began_while_alone(self, delivery: Delivery) -> bool:
-        """And so lately that it would be remembered."""
-        message, began = delivery.message, self._now()
-        if header.may_be_copy(message.headers):
-            # The age leaves out its time in the queue, and the timestamp trusts the sender's clock.
-            began -= header.number(message.headers, header.AGE) or math.inf
-            if (message.timestamp or 0) < self._since_by_date:
-                return False
-        if delivery.redeliveries:  # which a loss of our own must explain
-            began = min(began, self._consumer.attached_at)
-        return self._since < began and self._memory.forgot_at < began - self._recovery
+    @property
+    def _was_alone_at_loss(self) -> bool:
+        """And remembers all that it ran then. Only a loss of its own explains a redelivery."""
+        back_at = self._consumer.attached_at
+        return self._since < back_at and self._memory.forgot_at < back_at - self._recovery
 
     async def _answer(self) -> None:
         while batch := self._asking[:]:
             await asyncio.sleep(_RECONNECT)
-            state = await self._consumer.inspect()
-            if (alone := state is not None and state.consumers == 1) or not self._may_count_twice:
+            state = await self._consumer.inspect() or QueueState(0, 0)
+            if state.consumers or not self._may_count_twice:
                 del self._asking[: len(batch)]
                 for delivery, then in batch:
                     if delivery.live:
-                        then(alone and self._began_while_alone(delivery))
+                        then(state.consumers == 1 and self._was_alone_at_loss)

@@ -36,7 +36,7 @@ _CLOCKS, _NOTICE_TIMEOUT = Destination("answers about the clock"), 3.0
 class _Call:
     __slots__ = (
         *("accepted", "answer", "resending", "label", "publisher", "monitor", "note", "outgoing"),
-        *("original", "queued_at", "reread", "result", "service", "write"),
+        *("original", "reread", "result", "service", "write"),
     )
 
     publisher: Publisher
@@ -50,7 +50,6 @@ class _Call:
         self.label = label
         self.monitor = monitor
         self.accepted = 0  # its place among the calls that the broker has confirmed
-        self.queued_at: float | None = None  # when the original was sent, if it was confirmed
         self.resending: CallResend | None = None
         self.note: str | None = None
         self.reread: _json.Reread | None = None
@@ -98,7 +97,7 @@ class Caller:
         call.outgoing.perishable = True
         call.publisher = self._session.publisher(destination)
         call.service, call.write = service, write
-        call.original, call.queued_at = (None, None) if resend else (message, loop.time())
+        call.original = None if resend else message
         try:
             if hooks.tracer is None:
                 call.publisher.submit(call.outgoing)
@@ -134,13 +133,14 @@ class Caller:
             call.accepted = self._accepted = self._accepted + 1
         elif isinstance(error, OutcomeUnknown) and call.outgoing.maybe_sent:
             call.note = str(error)  # a copy may yet be answered
-            if not call.outgoing.resend:
-                call.queued_at = None
-                self._resend(call, after_fault=True)
         else:
             call.fail(error)
             return
-        self._wait_for_progress(call)
+        is_original = not call.outgoing.resend
+        if is_original or call.original is None:  # a question about it is no sign of life
+            self._wait_for_progress(call)
+        if is_original and error is not None:
+            self._resend(call, after_fault=True)
 
     def _wait_for_progress(self, call: _Call) -> None:
         silence = math.inf if call.monitor is None else self._session.loop.time() + call.monitor
@@ -165,8 +165,9 @@ class Caller:
             message.headers = headers
         unsent = not (call.accepted or in_doubt) and call.publisher.is_unwritten(old)
         if call.original is not None and not unsent:
-            call.queued_at = call.queued_at if call.accepted or old.resend else None
-            message = self._copy(message, call.queued_at, after_fault)
+            why = {header.COPY: "fault" if after_fault else "silence"}
+            message = self.rpc_format.copy_of(message)
+            message.headers = (message.headers or {}) | why
         call.publisher.withdraw(old)
         call.accepted, resend = 0, old.resend or not unsent
         call.outgoing = replace(
@@ -174,16 +175,6 @@ class Caller:
         )
         call.publisher = self._session.publisher(call.publisher.destination)
         call.publisher.submit(call.outgoing)
-
-    def _copy(self, original: Message, queued_at: float | None, after_fault: bool) -> Message:
-        """Only one whose original is in the queue has an age. Any other may turn up unmarked."""
-        copy = self.rpc_format.copy_of(original)
-        fault = after_fault or queued_at is None
-        copy.headers = {**(copy.headers or {}), header.COPY: "fault" if fault else "silence"}
-        if queued_at is not None:
-            age = self._session.loop.time() - queued_at
-            copy.headers[header.AGE], copy.timestamp = math.ceil(age), int(time.time() - age)
-        return copy
 
     async def _resend_stuck(self) -> None:
         hasty = self.rpc_format.stock_peers
@@ -253,7 +244,8 @@ class Caller:
             if reply.result is not None:  # old oslo.messaging servers end in a second message
                 call.result = reply.result
             quarantined = reply.quarantined or bool(call.resending and call.resending.quarantined)
-            call.resending = CallResend(hasty, taken=True, quarantined=quarantined)
+            call.resending = CallResend(hasty, taken=True, quarantined=quarantined, reported=True)
+            call.resending.monitored = hasty and call.monitor is not None
             self._wait_for_progress(call)
 
     def _tell_time(self, question: wire.Reply) -> None:

@@ -31,6 +31,8 @@ class CallResend:
     taken: bool = False  # it is known to have left the queue
     quarantined: bool = False  # each copy might kill more workers
     refused: bool = False  # a worker would not run it, as another may have
+    reported: bool = False  # a worker has reported progress
+    monitored: bool = False  # by a stock server's rare reports, whose end will fail it
     _quiet: int = 0
     _asked: int = 0
     _since_refusal: int = 0
@@ -59,8 +61,11 @@ class CallResend:
         """True if it is to be sent again now."""
         self._quiet += 1
         self._since_refusal += self.refused
-        ticks = _PATIENT_TICKS if self.quarantined else _TICKS // (1 + self.hasty)
-        if not self.taken or self._quiet < ticks * 2 ** max(0, self._asked - _QUICK_ASKS):
+        ticks = _TICKS // 2 if self.hasty and not self.reported else _TICKS
+        ticks = _PATIENT_TICKS if self.quarantined else ticks
+        if self.monitored or not self.taken:
+            return False
+        if self._quiet < ticks * 2 ** max(0, self._asked - _QUICK_ASKS):
             return False
         self.taken, self._quiet, self._asked = False, 0, self._asked + 1
         return True

@@ -37,9 +37,9 @@ class Channel:
 
     async def request(self, method: Any, arguments: Mapping[str, Any] | None = None) -> Any:
         """The broker's answer. Cancelled, the request is still made."""
-        return await self.exchange(frames.method(self.number, method, arguments))
+        return await self.round_trip(frames.method(self.number, method, arguments))
 
-    async def exchange(self, packed: bytes) -> Any:
+    async def round_trip(self, packed: bytes) -> Any:
         if self.closed.done() or (answer := await self._enqueue(packed)) is None:
             raise self.closed.result()
         return answer

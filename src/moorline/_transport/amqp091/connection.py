@@ -34,7 +34,9 @@ async def dial(endpoint: Endpoint) -> Connection:
         properties = await control.log_in(endpoint)
         cluster = str(properties.get("cluster_name", ""))
         connection = Amqp091Connection(stream, control, endpoint, cluster)
-        if endpoint.patience != endpoint.heartbeat:  # the broker's own heartbeats are too rare
+        if (
+            endpoint.broker_heartbeat != endpoint.heartbeat
+        ):  # the broker's own heartbeats are too rare
             stream.on_quiet = (await Channel(stream).open()).ping
     except BaseException as error:
         stream.abort(Fault("gave up on the handshake"))
@@ -56,7 +58,7 @@ class Amqp091Connection:
         self.cluster = cluster
         self.on_unblocked: Callable[[], None] = lambda: None
         self._stream, self._control = stream, control
-        self._slower_while_blocked = (endpoint.patience or math.inf) / endpoint.heartbeat
+        self._slower_while_blocked = (endpoint.broker_heartbeat or math.inf) / endpoint.heartbeat
         stream.ended.add_done_callback(lambda end: self.closed.set_result(translate(end.result())))
         control.on_blocked = self._on_blocked
 

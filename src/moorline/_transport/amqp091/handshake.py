@@ -25,7 +25,7 @@ class ControlChannel(Channel):
 
     async def log_in(self, endpoint: Endpoint) -> dict[str, Any]:
         """Returns the broker's properties."""
-        stream, start = self._stream, await self.exchange(_PROTOCOL)
+        stream, start = self._stream, await self.round_trip(_PROTOCOL)
         properties = {
             "product": "moorline",
             "connection_name": endpoint.label,
@@ -41,7 +41,9 @@ class ControlChannel(Channel):
             raise
         stream.channel_max = tune.channel_max or stream.channel_max
         stream.frame_max = min(stream.frame_max, tune.frame_max or stream.frame_max)
-        agreed = spec.Connection.TuneOk(stream.channel_max, stream.frame_max, endpoint.patience)
+        agreed = spec.Connection.TuneOk(
+            stream.channel_max, stream.frame_max, endpoint.broker_heartbeat
+        )
         self._write(frames.method(0, agreed))
         await self.request(spec.Connection.Open(endpoint.vhost))
         return dict(start.server_properties)

@@ -52,7 +52,7 @@ class Sender(Channel):
     def on_confirm(self, last: int, multiple: bool, positive: bool) -> None:
         outcome = Outcome.ACCEPTED if positive else Outcome.REJECTED
         first = next(iter(self._owed), last) if multiple else last
-        for number in range(first, last + 1):
+        for number in range(first, min(last, self._count) + 1):
             if (owed := self._owed.pop(number, None)) is None or self.closed.done():
                 continue
             if number in self._returned:
