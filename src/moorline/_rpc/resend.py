@@ -16,6 +16,7 @@ PROGRESS_INTERVAL = 1.5
 TICK = 1.0
 
 _TICKS = 4  # more than the longest that a worker holds a call without a report
+_HASTY_TICKS = 3
 _QUICK_ASKS = 5  # each may go to a stale consumer again
 _PATIENT_TICKS = 20  # time for a worker to come back from a lost node, or for a new one to start
 
@@ -40,12 +41,13 @@ class CallResend:
     @property
     def is_lost(self) -> bool:
         """Whether the worker that may have it has been silent for too long since a refusal."""
-        return self._since_refusal >= (_TICKS if self.hasty else _PATIENT_TICKS)
+        return self._since_refusal >= (_HASTY_TICKS if self.hasty else _PATIENT_TICKS)
 
     @property
     def in_doubt(self) -> bool:
         """Whether it is time to find out if it has left the queue."""
-        return not self.taken and (self._asked > 0 or self._quiet >= _TICKS)
+        ticks = _HASTY_TICKS if self.hasty else _TICKS
+        return not self.taken and (self._asked > 0 or self._quiet >= ticks)
 
     def priority_needed(self, recovering: bool) -> int:
         """For the workers' consumers. Each copy that vanishes shows a stale one that is as high.
@@ -61,7 +63,7 @@ class CallResend:
         """True if it is to be sent again now."""
         self._quiet += 1
         self._since_refusal += self.refused
-        ticks = _TICKS // 2 if self.hasty and not self.reported else _TICKS
+        ticks = 1 if self.hasty and not self.reported else _TICKS
         ticks = _PATIENT_TICKS if self.quarantined else ticks
         if self.monitored or not self.taken:
             return False
