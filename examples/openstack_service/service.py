@@ -7,6 +7,7 @@ Change rabbit:// to moorline:// in service.conf, and restart either side or both
 moorline's oslo extra.
 """
 
+import logging
 import signal
 import sys
 
@@ -22,6 +23,7 @@ class Compute:
 
 
 def main():
+    logging.basicConfig(level=logging.INFO)
     cfg.CONF.register_cli_opt(cfg.StrOpt("role", positional=True, choices=["serve", "call"]))
     cfg.CONF(sys.argv[1:])
     transport = oslo_messaging.get_rpc_transport(cfg.CONF)

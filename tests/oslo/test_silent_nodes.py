@@ -200,7 +200,7 @@ async def test_a_request_that_is_refused_during_a_recovery_fails_and_holds_up_no
     client = fleet.client("plugin", "t")
     await to_thread(client.prepare(fanout=True).cast, {}, "echo")
     fleet.sessions[0].publishing.liveness.note_silence()
-    with ends_by(5), pytest.raises(MessageDeliveryFailure, match="255"):
+    with ends_by(5), pytest.raises(MessageDeliveryFailure, match="cannot send"):
         await to_thread(client.prepare(server="x" * 300).cast, {}, "echo")
     rights = {"configure": ".*", "write": "^$", "read": ".*"}
     cluster.api("PUT", f"permissions/{moorline_vhost}/guest", rights)

@@ -96,7 +96,7 @@ class DeadLetters:
             except NotFound:
                 raise ConfigError(
                     f"there is no queue {self._queue!r}: no service named {self._service!r} has "
-                    "run against this broker"
+                    "run against this broker or, in an OpenStack fleet, has had a dead letter"
                 ) from None
 
 
