@@ -8,6 +8,7 @@ import threading
 import pytest
 
 import moorline
+from moorline._broker.declaring import has_exchange
 from moorline.testing import eventually
 from tests.support.matrix import both_apis, sized
 from tests.support.tools import Gate, ends_by, in_batches, logged
@@ -98,7 +99,8 @@ async def test_closing_cleans_up_while_connected_and_leaves_no_task(
     await closing
     assert await call is None
     await caller.close()
-    assert [await raw.lacks(queue) for queue in private] == [True] * 3
+    async with raw.connection() as connection:
+        assert [await has_exchange(connection, lease) for lease in private] == [False] * 3
     assert proxy.sent["Connection.Close"] == 2
     assert [
         r for r in caplog.records if r.levelno >= logging.WARNING and "NOT_FOUND" not in r.message

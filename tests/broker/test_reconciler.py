@@ -53,7 +53,7 @@ def test_whatever_is_deleted_is_back_within_a_minute(busy):
                 *((state.delete, each) for each in sorted(queues)),
                 *((state.unbind, each.__eq__) for each in sorted(bindings, key=repr)),
             ]
-            assert len(deletions) == 13
+            assert len(deletions) == 15
             for delete, what in deletions:
                 with state.lock:
                     delete(what)
@@ -115,7 +115,8 @@ async def test_an_idle_worker_checks_each_queue_once_in_a_period_and_publishes_n
         state.declare = counting
         await asyncio.sleep(3600)
         assert bus.health().counters.confirmed == 0
-    assert len(counts) == 5  # four bindings, and the dead letters
+        state.declare = declare
+    assert len(counts) == 6  # five bindings, and the dead letters
     assert all(60 <= each <= 73 for each in counts.values())
 
 
@@ -179,7 +180,7 @@ async def test_a_busy_event_loop_does_not_put_checks_off(net, broker):
 
 
 @pytest.mark.parametrize("closed", ["watch", "bus"])
-def test_no_check_brings_back_what_a_closing_watcher_has_deleted(closed, set_timings):
+def test_no_check_brings_back_what_a_closing_watcher_has_unbound(closed, set_timings):
     set_timings(check_period=0.5)
 
     @in_virtual_time
@@ -190,7 +191,7 @@ def test_no_check_brings_back_what_a_closing_watcher_has_deleted(closed, set_tim
                 if closed == "bus":
                     await bus.close()
         await asyncio.sleep(1)
-        names = *broker._state.queues, *broker._state.exchanges
+        names = broker._state.exchanges
         assert [each for each in names if ".watch." in each] == ["moorline.watch.copies"]
 
     play()

@@ -270,6 +270,8 @@ async def test_a_returned_reply_is_retried_holding_no_slot_and_raising_nothing(
     service.method(gate.wait)
     caller = await connect(proxy_url)
     async with bus.serve(service):
+        with pytest.raises(moorline.NoSuchMethod):
+            await bus.client("s").call("for a reply queue, or it would take the other's name")
         call = asyncio.create_task(caller.client("s").call("wait", who="away"))
         await gate.reached()
         await eventually(lambda: not caller.health().unconfirmed)
@@ -285,13 +287,15 @@ async def test_a_returned_reply_is_retried_holding_no_slot_and_raising_nothing(
 
 
 async def test_a_reply_to_a_caller_that_never_returns_is_given_up(
-    connect, bus, service, gate, caplog
+    connect, bus, service, gate, raw, caplog
 ):
     worker, caller = await connect(reply_retry=0.5), await connect()
     async with worker.serve(service):
         call = asyncio.create_task(caller.client("s").call("wait"))
         await gate.reached()
+        queue = reply_queue(caller)
         await caller.close()
+        await raw.delete(queue)
         gate.open()
         await eventually(lambda: worker.health().counters.abandoned_replies)
     with pytest.raises(moorline.OutcomeUnknown, match="closed"):

@@ -263,7 +263,7 @@ async def test_an_event_from_an_old_binding_is_kept_from_the_handler(bus):
     assert ("remove the old binding" in letter.error, got) == (True, [])
 
 
-async def test_a_watch_sees_events_and_leaves_nothing_behind(bus, raw):
+async def test_a_watch_sees_events_until_it_is_left(bus, raw):
     async with bus.watch("order.*") as events:
         [queue] = bus.health().subscriptions
         await bus.publish("other")
@@ -271,7 +271,8 @@ async def test_a_watch_sees_events_and_leaves_nothing_behind(bus, raw):
         id = await bus.publish("order.created", Order(1))
         assert "not valid" in (await anext(events)).error
         assert await anext(events) == moorline.Event("order.created", {"id": 1}, id, None, {})
-    assert await raw.lacks(queue)
+    await bus.publish("order.late")
+    assert await raw.holds(queue, ready=0, consumers=0)
 
 
 async def test_clean_restarts_keep_the_order(bus, service):

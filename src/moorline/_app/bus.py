@@ -39,7 +39,7 @@ class Bus:
         self._rpc_format = rpc_format
         self._event_format = event_format
         self._settings = settings
-        self._outlasts_hold = 0 < settings.tuning.resubscribe_wait <= settings.tuning.timeout
+        self._outlasts_hold = 0 < settings.tuning.hold_time <= settings.tuning.timeout
         self._opened: tuple[Session, Caller] | None = None
         self._pid = 0
         self._workers: list[Worker | Relay] = []

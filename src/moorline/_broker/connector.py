@@ -10,7 +10,9 @@ import math
 import random
 from collections.abc import Callable
 from contextlib import aclosing, suppress
+from functools import partial
 
+from moorline._broker import declaring, tokens
 from moorline._broker.backoff import Backoff
 from moorline._broker.liveness import Liveness
 from moorline._broker.monitor import Monitor
@@ -24,7 +26,7 @@ from moorline._core.waiting import CLOSE_TIMEOUT, Condition, at_most, loop_timeo
 from moorline._errors import ConfigError, NotSentTimeout
 from moorline._threads.detached import Detached
 from moorline._transport import dialler
-from moorline._transport.interface import Connection, Fault, Refused, Silence
+from moorline._transport.interface import Connection, Fault, Refused, Silence, Topology
 
 log = logging.getLogger("moorline")
 
@@ -103,6 +105,9 @@ class Connector:
                 raise NotSentTimeout(f"{self.trouble}. Check the URL, and that the broker is up")
         return open_
 
+    async def declare(self, connection: Connection, topology: Topology) -> None:
+        await declaring.declare(connection, topology, shared=self._settings.tuning.declare)
+
     def leave(self, address: str, silence: Silence) -> None:
         """The bus's other connection has found a node silent."""
         self.liveness.note_silence()
@@ -164,10 +169,15 @@ class Connector:
         try:
             async with loop_timeout(timeout, self._note_held_up):
                 endpoint = await self._settings.endpoint(node, self.role, self._detached.call)
-                return await dialler(self._settings.url.scheme)(endpoint)
+                connection = await dialler(self._settings.url.scheme)(endpoint)
         except TimeoutError:
             what = "answer" if endpoint else "credentials from the callback or the files"
             raise Fault(f"no {what} within {timeout:g} s") from None
+        if endpoint.login is not None and self._settings.rotates_password:
+            fetch = partial(self._settings.login, node, self._detached.call)
+            renew = partial(tokens.keep_renewed, connection, endpoint.login[1], fetch, timeout)
+            self._supervisor.start("renewal of a token", renew)
+        return connection
 
     async def _use(self, host: Host, connection: Connection) -> None:
         self.connection, self.address = connection, self._nodes.address(host)

@@ -141,7 +141,7 @@ class Consumer:
                 await self.receiver.cancel()
 
     async def close(self) -> None:
-        """Give back what is not settled. A private queue that cannot be deleted now will expire."""
+        """Give back what is not settled. A private queue that cannot be given up now expires."""
         self.ended = True
         await self.stop_recovering()
         self.on_ended()
@@ -152,7 +152,10 @@ class Consumer:
                 await self.receiver.close()
             connection = self._connector.connection
             if self.source.private and not self.source.keep and connection is not None:
-                await connection.delete(self.source.queue)
+                if (pooled := self.source.pooled) and pooled.lease.is_held:
+                    await pooled.lease.release(connection, self.source.topology.bindings)
+                else:
+                    await connection.delete(self.source.queue)
 
     async def _keep_consuming(self) -> None:
         backoff, now = Backoff(), asyncio.get_running_loop().time
@@ -192,8 +195,8 @@ class Consumer:
                 await asyncio.sleep(_DELETING_POLL)
 
     async def _attach(self, connection: Connection) -> Receiver:
-        again = self._started.is_set()
-        if again and connection.manages:
+        again, renamed = self._started.is_set(), await self._wanted.hold_name(connection)
+        if again and connection.manages and not renamed:
             try:
                 receiver = await self._consume(connection)
             except NotFound:
@@ -233,7 +236,8 @@ class Consumer:
 
     def _due_priority(self, connection: Connection) -> int:
         source = self.source
-        if source.stream or source.is_single_active or not connection.manages:
+        # A foreign queue's other consumers would starve, and it may go with its last consumer.
+        if source.stream or source.is_single_active or source.is_foreign or not connection.manages:
             return 0
         return self._attachments if source.private else self._connector.liveness.priority
 

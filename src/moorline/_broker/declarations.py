@@ -6,12 +6,21 @@ from moorline._transport.interface import Queue
 
 # RabbitMQ 4 deletes a message after 20 deliveries unless told otherwise, and 3.10 takes its value
 # for "no limit", -1, to mean "at the first requeue". moorline counts deliveries itself.
-_NO_DELIVERY_LIMIT = 1_000_000_000
+NO_DELIVERY_LIMIT = 1_000_000_000
+
+#: For so many milliseconds RabbitMQ 4.3 keeps what a consumer held when its node was lost.
+DISCONNECTED_TIMEOUT = 1
+_LOST_CONSUMER = {"x-consumer-disconnected-timeout": DISCONNECTED_TIMEOUT}
 
 
 def quorum(name: str, arguments: dict[str, Any] | None = None) -> Queue:
-    kind = {"x-queue-type": "quorum", "x-delivery-limit": _NO_DELIVERY_LIMIT}
+    kind = {"x-queue-type": "quorum", "x-delivery-limit": NO_DELIVERY_LIMIT}
     return Queue(name, kind | (arguments or {}))
+
+
+def private(name: str, idle: float, arguments: dict[str, Any] | None = None) -> Queue:
+    """One with a pooled name, which no older release declares with other arguments."""
+    return quorum(name, expiring(idle) | _LOST_CONSUMER | (arguments or {}))
 
 
 def expiring(idle: float) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from contextlib import suppress
 from moorline._broker import supervisor
 from moorline._broker.backoff import LONGEST, Backoff
 from moorline._broker.connector import Connector
+from moorline._broker.declaring import has_exchange
 from moorline._broker.liveness import Operation
 from moorline._core.ids import new_id
 from moorline._core.waiting import CLOSE_TIMEOUT, OPERATION_TIMEOUT, Condition, at_most
@@ -28,7 +29,6 @@ from moorline._transport.interface import (
     Connection,
     Exchange,
     Fault,
-    NotFound,
     Refused,
     Topology,
 )
@@ -174,7 +174,6 @@ def _temporary(name: str) -> Topology:
 
 async def _has(connection: Connection, exchange: str) -> bool:
     """False also if this login may not know."""
-    with suppress(NotFound, Refused):
-        await connection.declare(Topology((Exchange(exchange, "fanout", passive=True),)))
-        return True
+    with suppress(Refused):
+        return await has_exchange(connection, exchange)
     return False

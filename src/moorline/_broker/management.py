@@ -5,7 +5,7 @@ import http.client
 import urllib.request
 from collections.abc import Sequence
 from typing import TypeVar
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote
 
 import msgspec
 
@@ -15,18 +15,6 @@ from moorline._transport.interface import Fault
 T = TypeVar("T")
 
 _TIMEOUT = 10.0
-
-
-def is_url(url: str) -> bool:
-    """Whether it is that of a management API, and has no credentials, which would be shown."""
-    try:
-        return (
-            url.startswith(("http://", "https://"))
-            and "@" not in url
-            and bool(urlsplit(url).hostname)
-        )
-    except ValueError:
-        return False
 
 
 def get(urls: Sequence[str], endpoint: Endpoint, kind: type[T], *path: str) -> T:

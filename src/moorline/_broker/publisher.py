@@ -206,7 +206,7 @@ class Publisher:
         resumes = declared_on and topology and topology.queues and connection.manages
         if topology is not None and declared_on is not connection and not resumes:
             async with self._connector.monitor.attempt(self._setup):
-                await connection.declare(topology)
+                await self._connector.declare(connection, topology)
             if self._hold is not None:
                 self._hold.exchange = self.destination.exchange
         self._declared_on = connection

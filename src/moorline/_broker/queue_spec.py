@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from moorline._transport.interface import Topology
+from moorline._broker.name_pool import NameLease
+from moorline._transport.interface import Queue, Topology
 
 
 @dataclass(frozen=True, slots=True)
@@ -11,12 +12,18 @@ class QueueSpec:
     queue: str
     topology: Topology
     private: bool = False  # no other consumer gets the messages that this one is meant to
-    keep: bool = False  # a private queue is deleted on leaving, unless this is set
+    keep: bool = False  # a private queue is deleted or released on leaving, unless this is set
     stream: bool = False
     probe: bool = False  # as with a private queue, a passing consumer does no harm
     cancel_on_failover: bool = False  # a mirrored queue is to say when it has a new leader
     #: Gives it a new name. On RabbitMQ 4, that of a classic queue is stuck while its node is down.
     rename: "Callable[[], QueueSpec] | None" = None
+    pooled: "Pooled | None" = None
+
+    @property
+    def is_foreign(self) -> bool:
+        """It belongs to others, and its type and arguments are unknown."""
+        return self._own.passive
 
     @property
     def is_quorum(self) -> bool:
@@ -30,6 +37,12 @@ class QueueSpec:
     def is_transient(self) -> bool:
         return any(not queue.durable or queue.auto_delete for queue in self.topology.queues)
 
+    def may_feed_others(self, consumers: int) -> bool:
+        """Whether it can have a backlog while this consumer is healthy and gets nothing."""
+        return self.stream or (
+            consumers > 1 if self.is_foreign else bool(consumers) and self.is_single_active
+        )
+
     def with_consumer_timeout(self, seconds: float) -> "QueueSpec":
         """RabbitMQ 3.12 to 4.2 read it from the queue, as first declared, and not the consumer."""
         timeout = {"x-consumer-timeout": round(seconds * 1000)}
@@ -41,5 +54,23 @@ class QueueSpec:
         )
         return replace(self, topology=replace(self.topology, queues=queues))
 
+    @property
+    def _own(self) -> Queue:
+        return next(each for each in self.topology.queues if each.name == self.queue)
+
     def _argument(self, name: str) -> object:
-        return next(q.arguments.get(name) for q in self.topology.queues if q.name == self.queue)
+        return self._own.arguments.get(name)
+
+
+@dataclass(frozen=True, slots=True)
+class Pooled:
+    """How a private queue is made from the name that its process has leased."""
+
+    lease: NameLease
+    named: Callable[[str], QueueSpec]
+
+    def source(self) -> QueueSpec:
+        source = replace(self.named(self.lease.name), private=True, pooled=self)
+        if self.lease.is_held and source.queue == self.lease.name:
+            return replace(source, topology=self.lease.added_to(source.topology))
+        return source

@@ -22,8 +22,10 @@ from moorline._broker.schedule import Check, Schedule
 from moorline._core.ids import new_id
 from moorline._core.waiting import CLOSE_TIMEOUT, OPERATION_TIMEOUT, at_most
 from moorline._transport.interface import (
+    Conflict,
     Connection,
     Fault,
+    Forbidden,
     NotFound,
     Queue,
     QueueState,
@@ -90,7 +92,16 @@ class WantedQueue:
 
     async def declare(self, connection: Connection) -> None:
         async with self._working():
-            await connection.declare(self.source.topology)
+            await self._reconciler.connector.declare(connection, self.source.topology)
+
+    async def hold_name(self, connection: Connection) -> bool:
+        """Make sure that a pooled name is still this process's. True if the queue has a new one."""
+        if (pooled := self.source.pooled) is None:
+            return False
+        async with self._working():
+            await pooled.lease.hold(connection)
+        before, self.source = self.source, pooled.source()
+        return self.source.queue != before.queue
 
     def attached(self, receiver: Receiver, *, again: bool, declared: bool) -> None:
         self.receiver, self._received, self._ignored_since = receiver, 0, math.inf
@@ -136,6 +147,8 @@ class WantedQueue:
             async with self._working():
                 await self._repair(check, connection, receiver)
         except (Fault, TimeoutError) as error:
+            if isinstance(error, Conflict) and self.source.pooled:  # another has its name
+                receiver.abandon(error)
             schedule.failed(self._now())
             if schedule.failures >= _PERSISTENT:
                 self.problem = f"its topology is not verified: {str(error) or 'no answer'}"
@@ -150,6 +163,7 @@ class WantedQueue:
     async def _repair(self, check: Check, connection: Connection, receiver: Receiver) -> None:
         """A queue that is missing is not declared here, which would leave it with no consumer."""
         topology = replace(self.source.topology, queues=())
+        declare = partial(self._reconciler.connector.declare, connection)
         inspects = self._schedule.is_quiet or self.observe is not None
         if check is Check.REBUILD or (check is Check.ROUTINE and inspects):
             await self._check_consumer(check, connection, receiver)
@@ -158,14 +172,14 @@ class WantedQueue:
                 await self._rebuild_bindings(connection)
             elif check is Check.DECLARE:  # it was just consumed, but may have other arguments now
                 own = (q for q in self.source.topology.queues if q.name == self.source.queue)
-                await connection.declare(replace(topology, queues=tuple(own)))
+                await declare(replace(topology, queues=tuple(own)))
             elif topology.bindings:
-                await connection.declare(replace(topology, exchanges=()))
+                await declare(replace(topology, exchanges=()))
         except NotFound:
             await self._check_consumer(check, connection, receiver)
-            await connection.declare(topology)
+            await declare(topology)
         if others := self._reconciler.unconsumed(self):  # last: a conflict must stop no binding
-            await connection.declare(Topology(queues=others, cure=topology.cure))
+            await declare(Topology(queues=others, cure=topology.cure))
 
     async def _check_consumer(
         self, check: Check, connection: Connection, receiver: Receiver
@@ -177,11 +191,14 @@ class WantedQueue:
         """
         loss: Fault = NotFound(REMOVED_SILENTLY)
         with suppress(NotFound):
-            state, now = await connection.inspect(receiver.address), self._now()
+            try:
+                state, now = await connection.inspect(receiver.address), self._now()
+            except Forbidden:  # RabbitMQ 4.2.6 and 4.3.0 tell only a login that may configure it
+                return
             if self.observe is not None:
                 self.observe(state)
             if state.consumers or check is not Check.REBUILD:
-                elsewhere = self.source.stream or (state.consumers and self.source.is_single_active)
+                elsewhere = self.source.may_feed_others(state.consumers)
                 ignored = state.ready and not receiver.unsettled and not elsewhere
                 self._ignored_since = min(self._ignored_since, now) if ignored else math.inf
                 if now < self._ignored_since + self._timings.stalled_queue:

@@ -72,7 +72,7 @@ class Session:
             self._queue_to_probe() if self.publishing.address != self.consuming.address else None
         )
         self.reconciler = Reconciler(self.consuming, self.supervisor)
-        self.hold = EventHold(self.publishing, self.supervisor, self.tuning.resubscribe_wait)
+        self.hold = EventHold(self.publishing, self.supervisor, self.tuning.hold_time)
         self.copies = WatcherCopies(self.publishing, self.supervisor)
         self._unfinished: set[asyncio.Task[None]] = set()
         self._leases: list[Consumer] = []

@@ -73,7 +73,7 @@ class WatcherCopies:
     async def _offer(self, connection: Connection, messages: list[Message]) -> None:
         try:
             if self._sender is None or self._sender.closed.done():
-                await connection.declare(Topology((EXCHANGE,)))
+                await self._connector.declare(connection, Topology((EXCHANGE,)))
                 self._sender = await connection.sender()
                 self._sender.on_room = self._changed.notify
                 self._sender.closed.add_done_callback(lambda _: self._changed.notify())

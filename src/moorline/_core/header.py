@@ -11,6 +11,7 @@ CURRENT_FORMAT = 1
 
 KEY = PREFIX + "key"
 DEADLINE = PREFIX + "deadline"
+CALLER = PREFIX + "caller"
 CLOCK = PREFIX + "clock"
 RESENT = PREFIX + "resent"
 REPLAY = PREFIX + "replay"

@@ -16,7 +16,7 @@ from typing import Any, Generic, Literal, TypedDict, TypeVar
 import msgspec
 
 from moorline._core.numbers import seconds
-from moorline._core.url import Host, Url, parse_url
+from moorline._core.url import Host, Url, management_urls, parse_url
 from moorline._errors import ConfigError
 
 log = logging.getLogger("moorline")
@@ -51,6 +51,8 @@ class Options(TypedDict, total=False):
     reply_retry: float
     idle_queue_expiry: float
     resubscribe_wait: float
+    declare: bool
+    management: str | None
     credentials: Credentials
     password_file: FilePath
     auth_mechanism: Mechanism
@@ -76,11 +78,18 @@ class Tuning(msgspec.Struct, frozen=True, kw_only=True):
     reply_retry: float = 60.0
     idle_queue_expiry: float = 300.0
     resubscribe_wait: float = 30.0
+    declare: bool = True
+    management: str | None = None
     password_file: str | None = None
     auth_mechanism: Mechanism = "plain"
     ca_file: str | None = None
     cert_file: str | None = None
     key_file: str | None = None
+
+    @property
+    def hold_time(self) -> float:
+        """Workers that declare nothing cannot subscribe again, so nobody waits for them."""
+        return self.resubscribe_wait if self.declare else 0
 
 
 # The same options as RabbitMQ's and oslo.messaging's URLs spell them.
@@ -159,7 +168,7 @@ class Settings:
             self._port(host),
             self.url.vhost,
             self.tuning.auth_mechanism,
-            await self._login(host, run),
+            await self.login(host, run),
             self.tls if self.tls_files is None else await run(self.tls_files),
             self.tuning.heartbeat,
             self.tuning.heartbeat if self.broker_heartbeat is None else self.broker_heartbeat,
@@ -168,10 +177,14 @@ class Settings:
             host.ip,
         )
 
+    @property
+    def rotates_password(self) -> bool:
+        return callable(self.credentials) or self.password_file is not None
+
     def _port(self, host: Host) -> int:
         return host.port or (5671 if self.url.secure else 5672)
 
-    async def _login(self, host: Host, run: InThread) -> Login | None:
+    async def login(self, host: Host, run: InThread) -> Login | None:
         if self.tuning.auth_mechanism != "plain":
             return None
         if self.credentials is not None:
@@ -263,6 +276,8 @@ def _load_tuning(values: dict[str, Any]) -> Tuning:
     for name in ("password_file", "ca_file", "cert_file", "key_file"):
         if "\0" in (getattr(tuning, name) or ""):
             raise ConfigError(f"{name} has a NUL character")
+    if tuning.management is not None:
+        management_urls(tuning.management)
     if math.isnan(tuning.wait) or tuning.wait < 0:
         raise ConfigError("wait must be 0 or more seconds")
     if not 1 <= tuning.heartbeat <= 65535:

@@ -15,6 +15,7 @@ from moorline._errors import ConfigError
 SCHEMES = ("amqp", "amqps", "amqp10", "amqp10s", "rabbit", "memory")
 
 _HOST = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<name>[\w.-]+))(?::(?P<port>[0-9]{1,5}))?")
+_MANAGEMENT = re.compile(rf"https?://{_HOST.pattern}(/[^@?#\s]*)?")
 _ENCODE = (
     "Percent-encode special characters in the user name, password and virtual host "
     "(# as %23, / as %2F, ? as %3F, @ as %40, a comma as %2C), or give the credentials separately"
@@ -69,6 +70,22 @@ def parse_url(text: str) -> Url:
     return Url(
         scheme, tuple(hosts) or (Host("localhost"),), _decode(path) or "/", _parse_query(query)
     )
+
+
+def is_management_url(url: str) -> bool:
+    """One with credentials is not, since they would be shown."""
+    return _MANAGEMENT.fullmatch(url) is not None
+
+
+def management_urls(text: str) -> list[str]:
+    """Those of RabbitMQ's management API, parted by commas."""
+    urls = [each.strip() for each in text.split(",")]
+    if not all(map(is_management_url, urls)):
+        raise ConfigError(
+            "management takes a URL that starts with http:// or https://, such as "
+            "http://node1:15672, without credentials: those of the broker's URL are used"
+        )
+    return urls
 
 
 def _parse_host(item: str, place: int) -> Host:

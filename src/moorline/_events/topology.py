@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 
 from moorline._broker import declarations, watcher_copies
+from moorline._broker.name_pool import NameLease
 from moorline._broker.outgoing import Destination
-from moorline._broker.queue_spec import QueueSpec
+from moorline._broker.queue_spec import Pooled, QueueSpec
 from moorline._core import header
 from moorline._core.ids import new_id
 from moorline._handling.service import EventHandler
@@ -72,12 +74,26 @@ def watch(
     A mandatory event thus reaches no queue of the watcher's, which would count as a subscriber.
 
     A publisher that meets a half-deleted quorum queue is rejected, or on RabbitMQ 3.10 loses its
-    connection. So the lease, which gets no messages, is deleted or expires first, and takes the
-    auto-delete sink and filter along.
+    connection. So the lease, which gets no messages, expires first, and takes the auto-delete sink
+    and filter along.
     """
-    name = WATCH_PREFIX + new_id()
+    names = NameLease(WATCH_PREFIX, partial(_watch_queue, idle=idle + _AFTER_LEASE))
+    lease = Pooled(names, partial(_lease, idle=idle))
+    events = Pooled(names, lambda name: _watched(name, patterns, idle, bind, copied))
+    return lease.source(), events.source()
+
+
+def _lease(name: str, idle: float) -> QueueSpec:
+    queue = declarations.private(f"{name}.lease", idle)
+    topology = Topology(queues=(queue,), needs={Feature.MANAGEMENT: "Watch without a lease"})
+    return QueueSpec(queue.name, topology, keep=True)
+
+
+def _watched(
+    name: str, patterns: Sequence[str], idle: float, bind: Bind, copied: bool
+) -> QueueSpec:
     queue = _watch_queue(name, idle + _AFTER_LEASE)
-    lease = declarations.quorum(f"{name}.lease", declarations.expiring(idle))
+    [lease] = _lease(name, idle).topology.queues
     feed = Exchange(f"{name}.feed", "topic", auto_delete=True)
     sink = Exchange(f"{name}.sink", "direct", auto_delete=True)
     filter_ = Exchange(f"{name}.filter", "headers", auto_delete=True, alternate=feed.name)
@@ -105,13 +121,9 @@ def watch(
             *(replace(each, to_exchange=True) for each in inlets),  # last, once the filter works
         ),
     )
-    leased = Topology(queues=(lease,), needs={Feature.MANAGEMENT: "Watch without a lease"})
-    source = QueueSpec(name, topology, private=True)
-    return QueueSpec(lease.name, leased, private=True), source
+    return QueueSpec(name, topology)
 
 
 def _watch_queue(name: str, idle: float) -> Queue:
     limits = {"x-max-length": WATCH_BACKLOG, "x-max-length-bytes": WATCH_BACKLOG_BYTES}
-    return declarations.quorum(
-        name, declarations.expiring(idle) | limits | {"x-overflow": "drop-head"}
-    )
+    return declarations.private(name, idle, limits | {"x-overflow": "drop-head"})

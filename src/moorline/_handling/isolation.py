@@ -21,7 +21,7 @@ from moorline._core import header
 from moorline._core.waiting import CLOSE_TIMEOUT, OPERATION_TIMEOUT, at_most
 from moorline._errors import ConfigError, MoorlineError
 from moorline._handling.scheduler import Scheduler
-from moorline._transport.interface import Delivery, Message, Topology
+from moorline._transport.interface import Delivery, Message, Queue, Topology
 
 #: A message whose worker died in so many runs on its own is refused.
 FATAL_RUNS = 2
@@ -88,9 +88,14 @@ class _CrashCounter:
     def __init__(self, session: Session, delivery: Delivery) -> None:
         message = delivery.message
         origin, replay = message.header(header.QUEUE), message.header(header.REPLAY)
-        digest = hashlib.sha256(repr((origin, replay, message.message_id)).encode() + message.body)
+        digest = hashlib.sha256(
+            repr((origin, replay, message.message_id or message.correlation_id)).encode()
+            + message.body
+        )
         name = f"moorline.tally.{digest.hexdigest()[:32]}"
-        self._queue = declarations.quorum(name, declarations.expiring(_COUNTER_EXPIRY))
+        # A quorum queue's name would cost an atom for good. A lost count only puts off the verdict.
+        classic = {"x-queue-type": "classic"}
+        self._queue = Queue(name, classic | declarations.expiring(_COUNTER_EXPIRY))
         self._session = session
         self._delivery = delivery
         self._declared = False

@@ -64,6 +64,7 @@ class Caller:
     def __init__(self, session: Session, rpc_format: RpcFormat) -> None:
         self.rpc_format = rpc_format
         self._session = session
+        self._id = new_id()[:8]  # its reply queue's name passes on to other callers
         self._consumer: Consumer | None = None
         self._calls: dict[str, _Call] = {}
         self._deadlines: Deadlines[_Call] = Deadlines(self._expire)
@@ -91,6 +92,7 @@ class Caller:
             message.headers = {
                 **(message.headers or {}),
                 header.DEADLINE: round(wall_deadline * 1000),
+                header.CALLER: self._id,
             }
         call = self._calls[id] = _Call(loop.create_future(), label, monitor)
         call.outgoing = Outgoing(message, deadline, partial(self._sent, call), True, resend)
@@ -249,7 +251,8 @@ class Caller:
             self._wait_for_progress(call)
 
     def _tell_time(self, question: wire.Reply) -> None:
-        if answer := wire.clock_answer(question, time.time()):
+        answer = wire.clock_answer(question, time.time())
+        if answer and question.call_id.startswith(self._id):
             self._notify(_CLOCKS, answer)
 
     def _notify(self, destination: Destination, message: Message) -> None:

@@ -40,13 +40,13 @@ class _Caller:
 
 
 class CallerClocks:
-    """Callers go by their reply queues."""
+    """Callers go by their reply queues and their ids, with which a question's id starts."""
 
     def __init__(self, session: Session, rpc_format: RpcFormat, replier: Replier) -> None:
         self._session = session
         self._rpc_format = rpc_format
         self._replier = replier
-        self._callers: dict[str, _Caller] = {}
+        self._callers: dict[tuple[str, str], _Caller] = {}
         self._questions: dict[str | None, asyncio.Future[int]] = {}
         self._answers: Consumer | None = None
         self._closed = False
@@ -56,10 +56,10 @@ class CallerClocks:
         allowed = math.inf if message.expiration is None else message.expiration / 1000
         if (deadline := header.number(message.headers, header.DEADLINE)) is None:
             return allowed
-        if (caller := self._callers.get(queue)) is None:
+        if (caller := self._callers.get(who := _who(message, queue))) is None:
             if len(self._callers) >= _MAX_CALLERS:
                 self._callers.clear()
-            caller = self._callers[queue] = _Caller()
+            caller = self._callers[who] = _Caller()
         left = deadline / 1000 + caller.offset - time.time()
         if left <= allowed:
             return left
@@ -67,13 +67,13 @@ class CallerClocks:
         caller.behind = unexplained and self._session.loop.time() >= caller.asked_until
         return 0.0 if caller.behind else allowed
 
-    def check(self, queue: str, then: Callable[[], None]) -> bool:
+    def check(self, message: Message, queue: str, then: Callable[[], None]) -> bool:
         """Ask a caller for its time, and call ``then``. False if that would tell nothing new."""
-        caller = self._callers.get(queue)
+        caller = self._callers.get(who := _who(message, queue))
         if caller is None or self._closed or self._session.loop.time() < caller.asked_until:
             return False
         if not caller.waiting:
-            self._session.supervisor.start("check of a clock", partial(self._ask, caller, queue))
+            self._session.supervisor.start("check of a clock", partial(self._ask, caller, *who))
         caller.waiting.append(then)
         return True
 
@@ -82,9 +82,9 @@ class CallerClocks:
         if self._answers is not None:
             await self._answers.close()
 
-    async def _ask(self, caller: _Caller, queue: str) -> None:
+    async def _ask(self, caller: _Caller, queue: str, caller_id: str) -> None:
         """The answer is taken to be from the moment of asking, so that no deadline is stretched."""
-        answer = self._questions[id := new_id()] = self._session.loop.create_future()
+        answer = self._questions[id := caller_id + new_id()] = self._session.loop.create_future()
         try:
             with suppress(MoorlineError, TimeoutError):
                 address, asked_at = await self._listen(), time.time()
@@ -114,3 +114,7 @@ class CallerClocks:
         told = header.number(delivery.message.headers, header.CLOCK)
         if answer is not None and told is not None and not answer.done():
             answer.set_result(told)
+
+
+def _who(call: Message, queue: str) -> tuple[str, str]:
+    return queue, (header.text(call.headers, header.CALLER) or "")[:32]

@@ -3,12 +3,12 @@
 from typing import Any
 
 from moorline._broker import declarations
+from moorline._broker.name_pool import NameLease
 from moorline._broker.outgoing import Destination
-from moorline._broker.queue_spec import QueueSpec
-from moorline._core.ids import new_id
+from moorline._broker.queue_spec import Pooled, QueueSpec
 from moorline._core.settings import Tuning
 from moorline._rpc import wire
-from moorline._transport.interface import Binding, Exchange, Message, Topology
+from moorline._transport.interface import Binding, Exchange, Message, Queue, Topology
 
 # For senders that need an exchange, as oslo.messaging does.
 _EXCHANGE = Exchange("moorline.rpc", "topic")
@@ -43,13 +43,18 @@ class RpcFormat:
 
     def broadcasts(self, service: str) -> QueueSpec:
         exchange = Exchange(f"{service}_fanout", "fanout")
-        queue = declarations.quorum(f"{exchange.name}_{new_id()}", self._expiring())
-        binding = Binding(exchange.name, queue.name, service)
-        return QueueSpec(queue.name, Topology((exchange,), (queue,), (binding,)), private=True)
+
+        def named(name: str) -> QueueSpec:
+            binding = Binding(exchange.name, name, service)
+            return QueueSpec(name, Topology((exchange,), (self._private(name),), (binding,)))
+
+        return Pooled(NameLease(f"{exchange.name}_", self._private), named).source()
 
     def replies(self) -> QueueSpec:
-        queue = declarations.quorum(f"reply_{new_id()}", self._expiring())
-        return QueueSpec(queue.name, Topology(queues=(queue,)), private=True)
+        def named(name: str) -> QueueSpec:
+            return QueueSpec(name, Topology(queues=(self._private(name),)))
+
+        return Pooled(NameLease("reply_", self._private), named).source()
 
     def message(self, exchange: str, key: str, body: bytes, id: str | None = None) -> Message:
         return Message(exchange, key, body, id, content_encoding="utf-8")
@@ -62,5 +67,5 @@ class RpcFormat:
         """A form of it that only a server which heeds the mark on a copy takes for a request."""
         return call
 
-    def _expiring(self) -> dict[str, Any]:
-        return declarations.expiring(self._tuning.idle_queue_expiry)
+    def _private(self, name: str) -> Queue:
+        return declarations.private(name, self._tuning.idle_queue_expiry)

@@ -52,6 +52,9 @@ class RequestQueue:
     unstarted: DedupCache = field(default_factory=DedupCache)  # that the broker took back from us
     open: dict[str, "RequestJob"] = field(default_factory=dict)
 
+    def name_for(self, delivery: Delivery) -> str:
+        return delivery.receiver.address if self.source.pooled else self.source.queue
+
 
 class RequestJob(Invocation):
     __slots__ = "awaited_until", "begun", "deadline", "id", "method", "queue", "repeated", "request"
@@ -229,7 +232,7 @@ class RequestReceiver(ABC):
             job.awaited_until = now + (message.expiration / 1000 if message.expiration else left)
             return False
         again = partial(self.deliver, job.queue, job.delivery, quarantined)
-        if not self._clocks.check(reply_to, again):
+        if not self._clocks.check(message, reply_to, again):
             self.expire(job)
         return True
 
@@ -269,7 +272,7 @@ class RequestReceiver(ABC):
             job.queue.open[job.id] = job
         self._acknowledger.dead_letter(
             job,
-            job.queue.source.queue,
+            job.queue.name_for(job.delivery),
             reason,
             traceback,
             lambda moved: self._remember(job, b"" if moved else None),
@@ -313,7 +316,7 @@ class RequestReceiver(ABC):
             body = wire.failure_body(call_id, wire.refusal(InvalidArguments, reason))
             self._replier.reply(Job(delivery), call_id, reply_to, body)
         else:
-            self._acknowledger.dead_letter(Job(delivery), queue.source.queue, reason)
+            self._acknowledger.dead_letter(Job(delivery), queue.name_for(delivery), reason)
 
     def _note(self, job: RequestJob, note: str | None = None, *, quarantined: bool = False) -> None:
         request = job.request

@@ -31,6 +31,7 @@ class Fault(Exception):
 class NotFound(Fault):
     """The queue or exchange is not there."""
 
+    is_passing = False  # it is there, on a node that is down
     halts = True  # if it ends a sender, the broker took nothing after the message that found it out
 
 
@@ -49,6 +50,14 @@ class Refused(Fault):
         super().__init__(f"{reason.rstrip('. ')}. {cure}" if cure else reason)
         self.reason = reason
         self.cure = cure
+
+
+class Forbidden(Refused):
+    """The login lacks a permission."""
+
+
+class Conflict(Refused):
+    """The queue or exchange exists with other attributes."""
 
 
 class Oversized(Refused):
@@ -105,6 +114,7 @@ class Queue:
     arguments: Mapping[str, Any] = field(default_factory=dict, hash=False)
     durable: bool = True
     auto_delete: bool = False
+    passive: bool = False  # as for an exchange
 
 
 @dataclass(frozen=True, slots=True)
@@ -275,6 +285,11 @@ class Connection(Protocol):
     async def inspect(self, queue: str) -> QueueState: ...
 
     async def delete(self, queue: str) -> None: ...
+
+    async def purge(self, queue: str) -> None: ...
+
+    async def renew(self, token: str) -> None:
+        """Replace the password that it logged in with, before that expires."""
 
     async def sender(self) -> Sender: ...
 

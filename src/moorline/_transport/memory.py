@@ -129,6 +129,13 @@ class MemoryConnection:
         with self.state() as (state, _):
             state.delete(queue)
 
+    async def purge(self, queue: str) -> None:
+        with self.state() as (state, _):
+            state.queue(queue).ready.clear()
+
+    async def renew(self, token: str) -> None:
+        """It has no logins."""
+
     async def sender(self) -> "MemorySender":
         with self.state():
             return MemorySender(self)

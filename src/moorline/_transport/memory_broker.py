@@ -20,13 +20,13 @@ from moorline._core.topics import matches
 from moorline._transport.interface import (
     Binding,
     Cancelled,
+    Conflict,
     Exchange,
     Fault,
     Message,
     NotFound,
     Outcome,
     Queue,
-    Refused,
     Topology,
 )
 
@@ -96,7 +96,9 @@ class Broker:
             )
             if not exchange.if_missing:
                 _same("exchange", existing, exchange)
-        for spec in map(_significant, topology.queues):
+        for spec in (each for each in topology.queues if each.passive):
+            self.queue(spec.name)
+        for spec in (_significant(each) for each in topology.queues if not each.passive):
             queue = self.queues.setdefault(spec.name, _Queue(spec, now))
             _same("queue", queue.spec, spec)
             queue.last_used = now
@@ -286,7 +288,7 @@ def _significant(queue: Queue) -> Queue:
 
 def _same(kind: str, existing: Exchange | Queue, wanted: Exchange | Queue) -> None:
     if existing != wanted:
-        raise Refused(
+        raise Conflict(
             f"{kind} {wanted.name!r} exists with other attributes: {existing}, not {wanted}. "
             "Use another name"
         )

@@ -9,11 +9,10 @@ from typing import Any, Literal
 
 import msgspec
 
-from moorline._broker import management
 from moorline._core.numbers import seconds, whole_number
 from moorline._core.settings import FilePath, Options, Settings, load_settings
 from moorline._core.topics import MAX_KEY_BYTES, check_name, check_pattern
-from moorline._core.url import parse_url
+from moorline._core.url import is_management_url, parse_url
 from moorline._errors import ConfigError
 
 End = Literal["upstream", "downstream"]
@@ -128,7 +127,7 @@ class Link(msgspec.Struct, frozen=True, kw_only=True):
             if self.exchange_type == "topic":
                 check_pattern(key)
         for url in self.management_urls:
-            if not management.is_url(url):
+            if not is_management_url(url):
                 raise ConfigError(
                     "follow takes the downstream's management URL without credentials, such as "
                     "http://us1:15672"

@@ -108,6 +108,12 @@ class Connection:
     async def delete(self, queue: str) -> None:
         await self.ask(partial(self._inner.delete, queue))
 
+    async def purge(self, queue: str) -> None:
+        await self.ask(partial(self._inner.purge, queue))
+
+    async def renew(self, token: str) -> None:
+        await self.ask(partial(self._inner.renew, token))
+
     async def sender(self) -> "_Sender":
         return _Sender(self, await self.ask(self._inner.sender))
 

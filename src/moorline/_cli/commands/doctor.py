@@ -6,10 +6,10 @@ from typing import Annotated
 import typer
 
 from moorline._app.connect import connect
-from moorline._broker.management import is_url
 from moorline._cli.common import AsJson, OsloConfig, Url, oslo_without_exchange, start_logging
 from moorline._cli.doctor import examine
 from moorline._cli.output import print_json, printable
+from moorline._core.url import is_management_url
 from moorline._errors import ConfigError
 
 
@@ -26,7 +26,7 @@ def doctor(
 ) -> None:
     """Check a broker, changing nothing. Exits with 1 if there is a problem."""
     urls = [each.strip() for each in management or ()]
-    if not all(map(is_url, urls)):
+    if not all(map(is_management_url, urls)):
         raise ConfigError(
             "--management takes a URL that starts with http:// or https://, such as "
             "http://node1:15672, without credentials: those of the broker's URL are used"

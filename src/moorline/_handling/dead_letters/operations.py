@@ -67,7 +67,8 @@ class DeadLetters:
         async def replay(entry: Entry, message: Message) -> None:
             try:
                 with suppress(Undeliverable):
-                    if (copy := revived(message)) is not None:
+                    copy = revived(message)
+                    if copy is not None and not await self._is_abandoned(copy.routing_key):
                         await self._session.send(_REPLAYS, copy, self._session.tuning.timeout)
                         await reader.remove(entry.messages)
                         replayed.add(entry)
@@ -79,6 +80,15 @@ class DeadLetters:
         if errors:
             raise errors[0]
         return tuple(each.id for each in chosen if each in replayed), len(chosen) - len(replayed)
+
+    async def _is_abandoned(self, queue: str) -> bool:
+        """A queue of broadcasts outlives its worker, and the next one empties it."""
+        if not queue.startswith(f"{self._service}_fanout_"):
+            return False
+        async with self._session.borrow() as connection:
+            with suppress(NotFound):
+                return not (await connection.inspect(queue)).consumers
+        return True
 
     @asynccontextmanager
     async def _reading(self) -> AsyncIterator[Reader]:

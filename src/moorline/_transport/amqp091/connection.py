@@ -67,7 +67,7 @@ class Amqp091Connection:
             await self._declare(topology)
         except Refused as refusal:
             if cure := topology.cure(refusal.reason):
-                raise Refused(refusal.reason, cure) from None
+                raise type(refusal)(refusal.reason, cure) from None
             raise
 
     async def _declare(self, topology: Topology) -> None:
@@ -78,7 +78,7 @@ class Amqp091Connection:
                     declare = spec.Exchange.Declare(0, x.name, x.kind, *flags)
                     await channel.request(declare, x.arguments)
             for q in topology.queues:
-                own = spec.Queue.Declare(0, q.name, durable=q.durable, auto_delete=q.auto_delete)
+                own = spec.Queue.Declare(0, q.name, q.passive, q.durable, False, q.auto_delete)
                 await channel.request(own, q.arguments)
             for b in topology.bindings:
                 bind = spec.Exchange.Bind if b.to_exchange else spec.Queue.Bind
@@ -105,6 +105,13 @@ class Amqp091Connection:
     async def delete(self, queue: str) -> None:
         async with self._channel() as channel:
             await channel.request(spec.Queue.Delete(0, queue))
+
+    async def purge(self, queue: str) -> None:
+        async with self._channel() as channel:
+            await channel.request(spec.Queue.Purge(0, queue))
+
+    async def renew(self, token: str) -> None:
+        await self._control.request(spec.Connection.UpdateSecret(token, "a new token"))
 
     async def sender(self) -> Sender:
         return await Sender(self._stream).open()

@@ -7,7 +7,7 @@ from pika import spec
 
 from moorline._core.settings import Endpoint
 from moorline._transport import rabbitmq, sockets
-from moorline._transport.interface import Fault, NotFound, Oversized, Refused
+from moorline._transport.interface import Fault, Oversized, Refused
 
 _PERMANENT = (
     spec.ACCESS_REFUSED,
@@ -32,13 +32,13 @@ def translate(error: BaseException) -> Fault:
     if not isinstance(error, ClosedByBroker):
         return sockets.translate(error)
     if error.code == spec.NOT_FOUND:
-        return NotFound(error.text)
+        return rabbitmq.not_found(error.text)
     if error.code == spec.PRECONDITION_FAILED and "message size" in error.text:
         limit = re.search(r"max size (\d+)", error.text)
         return Oversized(error.text, int(limit[1]) if limit else None)
-    if cure := rabbitmq.cure_for(error.text):
-        return Refused(error.text, cure)
-    return Refused(error.text) if error.code in _PERMANENT else Fault(error.text)
+    if error.code in _PERMANENT or rabbitmq.cure_for(error.text):
+        return rabbitmq.refusal(error.text, error.code == spec.ACCESS_REFUSED)
+    return Fault(error.text)
 
 
 def translate_opening(error: BaseException, endpoint: Endpoint) -> Fault:

@@ -55,10 +55,14 @@ def method(channel: int, method: Any, arguments: Mapping[str, Any] | None = None
         if arguments:
             payload = payload[:-4] + tables.encode(arguments)
     except exceptions.ShortStringTooLong as error:
-        raise Refused(f"a name is over AMQP's limit of 255 bytes: {error.args[0]!r:.60}") from None
+        raise Refused(_too_long(error)) from None
     except tables.ERRORS as error:
         raise Refused(f"AMQP cannot carry an argument: {error}") from None
     return FRAME.pack(1, channel, len(payload)) + payload + _END
+
+
+def _too_long(error: Exception) -> str:
+    return f"a name is over AMQP's limit of 255 bytes: {error.args[0]!r:.60}"
 
 
 def read_method(index: int, payload: bytes) -> Any:
@@ -75,6 +79,8 @@ def publication(channel: int, message: Message, mandatory: bool, frame_max: int)
     try:
         method = _publish(channel, message.exchange, message.routing_key, mandatory)
         flags, properties = _properties(message)
+    except exceptions.ShortStringTooLong as error:
+        raise Unencodable(_too_long(error)) from None
     except _ERRORS as error:
         raise Unencodable(f"AMQP cannot carry a header or property: {error}") from None
     body, size, room = message.body, len(properties) + 14, frame_max - _OVERHEAD

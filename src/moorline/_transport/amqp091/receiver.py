@@ -136,7 +136,8 @@ class Receiver(Channel):
     def _hold(self, message: Message, tag: int, redelivered: bool, defect: str | None) -> Delivery:
         redeliveries = 0
         if redelivered:
-            count = message.header("x-delivery-count")  # from 4.3, without those given back
+            # From 4.3 the second leaves out a requeue, a timeout and the loss of a node.
+            count = message.header("x-acquired-count") or message.header("x-delivery-count")
             redeliveries = max(count, 1) if isinstance(count, int) else 1
         self._open_tags[tag] = None
         self.received += 1

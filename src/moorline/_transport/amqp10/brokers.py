@@ -54,6 +54,12 @@ class Broker(ABC):
     @abstractmethod
     async def delete(self, queue: str) -> None: ...
 
+    async def purge(self, queue: str) -> None:
+        raise Refused(f"over AMQP 1.0, {self._product} cannot purge a queue")
+
+    async def renew(self, token: str) -> None:
+        raise Refused(f"{self._product} takes no new token on an open connection")
+
     def is_queue(self, node: Node) -> bool:
         return node.capabilities == _QUEUE
 

@@ -36,9 +36,9 @@ def from_condition(condition: Any) -> Fault:
     if name == "amqp:resource-deleted":
         return Cancelled(f"the broker cancelled the link: {text}")
     if name in _PERMANENT:
-        return Refused(
-            text, rabbitmq.VHOST_CURE if "virtual host" in text else rabbitmq.cure_for(text)
-        )
+        if "virtual host" in text:
+            return Refused(text, rabbitmq.VHOST_CURE)
+        return rabbitmq.refusal(text, name == "amqp:unauthorized-access")
     return _KINDS.get(name, Fault)(text)
 
 

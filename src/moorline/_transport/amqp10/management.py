@@ -18,13 +18,14 @@ from moorline._transport.interface import (
     Fault,
     Message,
     NotFound,
+    Queue,
     QueueState,
     Refused,
     Topology,
 )
 
 _ROUTER = Node(None)
-_PASSING = re.compile("timed out|timeout|is down|has crashed|is stopped")
+_PASSING = re.compile("timed out|(?<!-)timeout|is down|has crashed|is stopped")
 
 
 class RabbitMQ(Broker):
@@ -51,9 +52,7 @@ class RabbitMQ(Broker):
             for exchange in (each for each in topology.exchanges if not each.if_missing):
                 await _declare_exchange(job, exchange)
             for queue in topology.queues:
-                attributes = {"durable": queue.durable, "auto_delete": queue.auto_delete}
-                body: dict[str, object] = {**attributes, "arguments": dict(queue.arguments)}
-                await job.request("PUT", _path("queues", queue.name), body)
+                await _declare_queue(job, queue)
             for binding in topology.bindings:
                 destination = "destination_exchange" if binding.to_exchange else "destination_queue"
                 body = {
@@ -80,6 +79,14 @@ class RabbitMQ(Broker):
     async def delete(self, queue: str) -> None:
         async with self._job() as job:
             await job.request("DELETE", _path("queues", queue))
+
+    async def purge(self, queue: str) -> None:
+        async with self._job() as job:
+            await job.request("DELETE", _path("queues", queue, "messages"))
+
+    async def renew(self, token: str) -> None:
+        async with self._job() as job:
+            await job.request("PUT", "/auth/tokens", token.encode())
 
     @asynccontextmanager
     async def _job(self) -> AsyncIterator["_Job"]:
@@ -134,12 +141,21 @@ async def _declare_exchange(job: _Job, exchange: Exchange) -> None:
         await job.request("PUT", path, body)
 
 
+async def _declare_queue(job: _Job, queue: Queue) -> None:
+    path = _path("queues", queue.name)
+    if queue.passive:
+        await job.request("GET", path)
+    else:
+        attributes = {"durable": queue.durable, "auto_delete": queue.auto_delete}
+        await job.request("PUT", path, {**attributes, "arguments": dict(queue.arguments)})
+
+
 def _fault(status: int, text: str) -> Fault:
     if status == 404 or text.startswith(("no exchange", "no queue")):
         return NotFound(text)
     if status >= 500 or (status == 400 and _PASSING.search(text)):
         return Fault(text)
-    return Refused(text, rabbitmq.cure_for(text))
+    return rabbitmq.refusal(text, status == 403)
 
 
 def _path(kind: str, *names: str) -> str:

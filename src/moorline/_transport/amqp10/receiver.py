@@ -6,15 +6,16 @@ cancelling only drains its credit, and the link goes once its last delivery is s
 
 import itertools
 from collections import Counter
+from datetime import timedelta
 from typing import Any, Unpack
 
-from proton import Disposition, int32
+from proton import Disposition, int32, uint
 
 from moorline._transport.amqp10 import codec
 from moorline._transport.amqp10.brokers import Broker
 from moorline._transport.amqp10.channel import Channel, is_attached, take
 from moorline._transport.amqp10.stream import Stream
-from moorline._transport.interface import ConsumerOptions, Deliver, Delivery, Refused
+from moorline._transport.interface import Cancelled, ConsumerOptions, Deliver, Delivery, Refused
 
 
 class Receiver(Channel):
@@ -45,8 +46,14 @@ class Receiver(Channel):
         if options.get("position") is not None:
             raise Refused("streams are read over amqp:// only")
         await self.cancel()
-        self._deliver, priority = deliver, options.get("priority")
-        await self._start({"rabbitmq:priority": int32(priority)} if priority else None)
+        self._deliver = deliver
+        properties: dict[str, object] = {}
+        if priority := options.get("priority"):
+            properties["rabbitmq:priority"] = int32(priority)
+        if timeout := options.get("timeout"):
+            milliseconds = min(timeout // timedelta(milliseconds=1), 2**32 - 1)
+            properties["rabbitmq:consumer-timeout"] = uint(milliseconds)
+        await self._start(properties or None)
         self._pushing = True
         self._link.flow(prefetch)
         self._stream.touch()
@@ -79,6 +86,9 @@ class Receiver(Channel):
 
     def on_delivery(self, delivery: Any) -> None:
         link = delivery.link
+        if self._broker.manages and delivery.remote_state == Disposition.RELEASED:
+            # RabbitMQ 4.3 has taken it back, and sends the link no more until it is settled.
+            self.abandon(Cancelled("a message was held for longer than consumer_timeout"))
         while not self.closed.done() and (taken := take(link)):
             self.received = tag = next(self._tags)
             self._open[tag] = link, taken[0]
