@@ -7,6 +7,7 @@ from moorline import blocking
 from moorline._app.bus import Bus
 from moorline._app.connect import connect
 from moorline._app.worker import Worker
+from moorline._codecs import Codec
 from moorline._core.health import Counters, Health
 from moorline._errors import (
     BusClosed,
@@ -39,6 +40,8 @@ __all__ = [
     "Bus",
     "BusClosed",
     "Client",
+    "CloudEvents",
+    "Codec",
     "ConfigError",
     "Context",
     "Counters",
@@ -75,9 +78,12 @@ if _typing.TYPE_CHECKING:
     from moorline import links as links
     from moorline import outbox as outbox
     from moorline import telemetry as telemetry
+    from moorline._codecs.cloudevents import CloudEvents
 else:
 
     def __getattr__(name: str) -> object:
         if name in ("inbox", "links", "outbox", "telemetry"):  # some need an extra
             return _importlib.import_module(f"moorline.{name}")
+        if name == "CloudEvents":
+            return _importlib.import_module("moorline._codecs.cloudevents").CloudEvents
         raise AttributeError(f"module 'moorline' has no attribute {name!r}")

@@ -34,6 +34,7 @@ from moorline._core.health import Counters, Health
 from moorline._core.settings import Options
 from moorline._errors import BusClosed, OutcomeUnknownTimeout
 from moorline._events import watch
+from moorline._events.sending import SendOptions
 from moorline._events.wire import PublishOptions
 from moorline._handling.context import Context
 from moorline._handling.dead_letters import DeadLetter
@@ -111,6 +112,10 @@ class Bus:
     def publish(self, name: str, payload: object = None, **options: Unpack[PublishOptions]) -> str:
         timeout = self._core._timeout(options.get("timeout"))
         return self._run(lambda bus: bus.publish(name, payload, **options), timeout)
+
+    def send(self, payload: object, **options: Unpack[SendOptions]) -> str:
+        timeout = self._core._timeout(options.get("timeout"))
+        return self._run(lambda bus: bus.send(payload, **options), timeout)
 
     def serve(
         self,

@@ -134,3 +134,18 @@ async def take_time(seconds: float, what=None):
 @peer.on("instance.*")
 def notified(payload, context: moorline.Context):
     note("notified", peer.name, context.headers["publisher_id"], context.name, payload)
+
+
+def _consuming(concurrency):
+    service = moorline.Service("s")
+
+    @service.consume("legacy", concurrency=concurrency)
+    async def handle(n: int):
+        if n < 0:
+            os._exit(1)
+        note("handled", n)
+
+    return service
+
+
+legacy, legacy_in_order = _consuming(8), _consuming(1)

@@ -9,12 +9,13 @@ from moorline._app.worker import DEFAULT_GRACE, Host, Worker
 from moorline._broker import hooks, supervisor
 from moorline._broker.event_hold import GRACE
 from moorline._broker.session import Session
+from moorline._codecs import CodecLike
 from moorline._core.health import Counters, Health
 from moorline._core.numbers import seconds
 from moorline._core.settings import Settings
 from moorline._core.topics import check_name, check_pattern
 from moorline._errors import BusClosed, ConfigError
-from moorline._events import wire
+from moorline._events import sending, wire
 from moorline._events.format import EventFormat
 from moorline._events.watch import Watch
 from moorline._handling.dead_letters import DeadLetters
@@ -84,6 +85,7 @@ class Bus:
         timeout: float | None = None,
         require_subscriber: bool = False,
         priority: str | None = None,
+        codec: CodecLike = "json",
     ) -> str:
         """Publish an event, and return its id once the broker has confirmed it.
 
@@ -92,8 +94,10 @@ class Bus:
         """
         session = self._link()[0]
         tuning = session.tuning
+        if codec != "json" and not self._event_format.routes_by_name:
+            raise ConfigError("notifications take no codec")
         message = wire.to_message(
-            name, payload, id=id, key=key, headers=headers, app_id=tuning.name
+            name, payload, id=id, key=key, headers=headers, app_id=tuning.name, codec=codec
         )
         addressed = self._event_format.address(message, priority)
         for _, each in addressed:
@@ -104,10 +108,28 @@ class Bus:
         for destination, each in addressed:
             if deadline is not None:
                 left = deadline - session.loop.time()
-            sending = session.send(
+            sent = session.send(
                 destination, each, left, mandatory=require_subscriber, outlasts_hold=outlasts
             )
-            await (sending if hooks.tracer is None else hooks.traced(sending, each, "publish"))
+            await (sent if hooks.tracer is None else hooks.traced(sent, each, "publish"))
+        return str(message.message_id)
+
+    async def send(
+        self,
+        payload: object,
+        *,
+        timeout: float | None = None,
+        require_subscriber: bool = True,
+        **options: Unpack[sending.MessageOptions],
+    ) -> str:
+        """Send to a ``queue``, or an ``exchange``, that exists. Otherwise it is as ``publish``."""
+        session = self._link()[0]
+        message = sending.to_message(payload, session.tuning.name, **options)
+        session.check_size(message.body)
+        left = session.tuning.timeout if timeout is None else seconds("timeout", timeout)
+        destination = sending.destination_of(message)
+        sent = session.send(destination, message, left, mandatory=require_subscriber)
+        await (sent if hooks.tracer is None else hooks.traced(sent, message, "send"))
         return str(message.message_id)
 
     def serve(

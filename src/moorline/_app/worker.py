@@ -8,14 +8,16 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
-from moorline._broker import supervisor
+from moorline._app import needs
+from moorline._broker import delays, supervisor
 from moorline._broker.session import Session
 from moorline._core.numbers import seconds
 from moorline._core.topics import check_name
-from moorline._core.waiting import CLOSE_TIMEOUT
+from moorline._core.waiting import CLOSE_TIMEOUT, OPERATION_TIMEOUT, at_most
 from moorline._errors import ConfigError
 from moorline._events.format import EventFormat
 from moorline._events.processor import EventProcessor
+from moorline._events.subscription import Subscription, subscriptions
 from moorline._handling.acknowledger import Acknowledger
 from moorline._handling.consumer_group import ConsumerGroup
 from moorline._handling.context import Context
@@ -27,6 +29,7 @@ from moorline._handling.runner import HandlerRunner
 from moorline._handling.service import Service
 from moorline._rpc.format import RpcFormat, routing_key
 from moorline._rpc.server import RpcServer
+from moorline._transport.interface import Fault, Refused, Topology
 
 if TYPE_CHECKING:
     from moorline._database.engines import Target
@@ -71,7 +74,7 @@ class Worker:
     ) -> None:
         if not isinstance(service, Service):
             raise ConfigError(f"serve() takes a moorline.Service, not {service!r}")
-        if not service.methods and not service.handlers:
+        if not service.signatures:
             raise ConfigError(f"{service.name} has no methods and no event handlers to serve")
         self.service = service
         self._host = host
@@ -182,28 +185,52 @@ class Worker:
     async def _subscribe(self, worker: WorkerContext, stack: AsyncExitStack) -> None:
         service, host, consumers = self.service, self._host, self._consumers
         quarantines = {
-            server: Quarantine(routing_key(service.name, server), self._acknowledger)
+            server: Quarantine(service.name, routing_key(service.name, server), self._acknowledger)
             for server in dict.fromkeys((None, self._server))
         }
         # Building these checks the handlers, which must pass before anything is declared.
         processors = [
-            EventProcessor(service.name, handler, worker, host.event_format, quarantines[None])
-            for handler in service.handlers.values()
+            _processor(each, worker, quarantines[None])
+            for each in subscriptions(service, host.event_format)
         ]
         self._pipelines += processors
         if rpc_server := RpcServer(service, worker, host.rpc_format) if service.methods else None:
             self._pipelines.append(rpc_server)
-            stack.push_async_callback(rpc_server.stop)
+        for pipeline in self._pipelines:
+            stack.push_async_callback(pipeline.stop)
+        await self._check_broker(stack)
         await worker.presence.join()
         if rpc_server:
             rpc_server.consume(consumers, quarantines)
         for processor in processors:
             processor.consume(consumers)
-        limits = service.limits, *(each.limits for each in service.handlers.values())
-        timeout = max(each.consumer_timeout or 0 for each in limits) or None
         for quarantine in quarantines.values():
             if quarantine.deliver_to:
-                consumers.add(quarantine.source, quarantine.deliver, 1, timeout)
+                consumers.add(
+                    quarantine.source, quarantine.deliver, 1, service.longest_consumer_timeout
+                )
+
+    async def _check_broker(self, stack: AsyncExitStack) -> None:
+        """For what would otherwise show only when a retry or a dead letter needs it."""
+        session, host = self._session, self._host
+        if session.tuning.declare and session.tuning.management is None:
+            return
+        servers = [] if self._server is None else [self._server]
+        wanted = needs.topology_of(self.service, servers, host.rpc_format, host.event_format)
+        if not session.tuning.declare:
+            own = tuple(q for q in wanted.queues if not q.name.startswith(delays.PREFIX))
+            async with session.borrow() as connection, at_most(OPERATION_TIMEOUT):
+                try:
+                    await session.consuming.declare(connection, Topology(queues=own))
+                except Fault as fault:  # any other is for its consumers to wait out
+                    if isinstance(fault, Refused):
+                        raise
+        if session.tuning.management is not None:
+            from moorline._app.policy_check import PolicyCheck  # it needs an HTTP client
+
+            check = PolicyCheck(session, {q.name for q in wanted.queues if not q.passive})
+            task = session.supervisor.start("check of policies", check.run)
+            stack.push_async_callback(supervisor.stop, task)
 
     def _drop_lost(self) -> None:
         for pipeline in self._pipelines:
@@ -240,3 +267,13 @@ class Worker:
     async def _wait_handlers(self, timeout: float) -> None:
         if running := self._handlers():
             await asyncio.wait(running, timeout=max(0, timeout))
+
+
+def _processor(
+    subscription: Subscription, worker: WorkerContext, quarantine: Quarantine
+) -> EventProcessor:
+    if subscription.handlers[0].codec.name != "celery":
+        return EventProcessor(subscription, worker, quarantine)
+    from moorline._events.tasks import TaskProcessor  # only for those who use it
+
+    return TaskProcessor(subscription, worker, quarantine)

@@ -30,9 +30,12 @@ def expiring(idle: float) -> dict[str, Any]:
 
 def forwarding_to(queue: str) -> dict[str, Any]:
     """What expires or is rejected moves to ``queue``, and waits if that queue is unavailable."""
+    return forwarding_through("") | {"x-dead-letter-routing-key": queue}
+
+
+def forwarding_through(exchange: str) -> dict[str, Any]:
     return {
-        "x-dead-letter-exchange": "",
-        "x-dead-letter-routing-key": queue,
+        "x-dead-letter-exchange": exchange,
         "x-dead-letter-strategy": "at-least-once",
         "x-overflow": "reject-publish",  # without it the strategy is silently ignored
     }

@@ -1,40 +1,113 @@
-"""Reading RabbitMQ's management API."""
+"""Reading RabbitMQ's management API. It blocks, and raises ``Fault``."""
 
 import base64
 import http.client
+import re
 import urllib.request
-from collections.abc import Sequence
-from typing import TypeVar
-from urllib.parse import quote
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any, TypeVar
+from urllib.parse import quote, urlencode
 
 import msgspec
 
+from moorline._broker.policies import Policy, QueueInfo, as_planned
 from moorline._core.settings import Endpoint
-from moorline._transport.interface import Fault
+from moorline._transport.interface import Binding, Exchange, Fault, Queue
 
 T = TypeVar("T")
+Row = dict[str, Any]
 
 _TIMEOUT = 10.0
+_NAMES_IN_A_QUERY = 10  # which keeps it within the server's limit on a request's first line
 
 
-def get(urls: Sequence[str], endpoint: Endpoint, kind: type[T], *path: str) -> T:
-    """From the first node that answers, with the endpoint's login. Blocks. Raises ``Fault``."""
-    secret = ":".join(endpoint.login or ()).encode(errors="surrogateescape")
-    login = base64.b64encode(secret).decode()
-    failures = []
-    for url in urls:
-        parts = (
-            url.rstrip("/").removesuffix("/api"),
-            "api",
-            *(quote(each, safe="") for each in path),
+@dataclass(frozen=True, slots=True)
+class Inventory:
+    """What one virtual host has. Its policies are empty if the login may not list them."""
+
+    vhost: str
+    version: tuple[int, ...]
+    nodes: list[str]
+    queues: list[QueueInfo]
+    exchanges: list[Exchange]
+    bindings: list[Binding]
+    policies: list[Policy]
+    operator_policies: list[Policy]
+
+    def planned(self, queue: Queue) -> QueueInfo:
+        bare = QueueInfo(queue.name, dict(queue.arguments))
+        return as_planned(bare, self.policies, self.operator_policies)
+
+
+class _Page(msgspec.Struct):
+    items: list[QueueInfo]
+
+
+class Api:
+    """It asks the first node that answers, with the endpoint's login."""
+
+    def __init__(self, urls: Sequence[str], endpoint: Endpoint) -> None:
+        self._urls = urls
+        self._endpoint = endpoint
+
+    def get(self, kind: type[T], *path: str, **query: object) -> T:
+        secret = ":".join(self._endpoint.login or ()).encode(errors="surrogateescape")
+        login = base64.b64encode(secret).decode()
+        tail = (
+            "/".join(quote(each, safe="") for each in path) + "?" * bool(query) + urlencode(query)
         )
-        request = urllib.request.Request("/".join(parts))
-        request.add_unredirected_header("Authorization", f"Basic {login}")
-        try:
-            with urllib.request.urlopen(
-                request, timeout=_TIMEOUT, context=endpoint.tls
-            ) as response:
-                return msgspec.json.decode(response.read(), type=kind)
-        except (OSError, ValueError, http.client.HTTPException, msgspec.DecodeError) as error:
-            failures.append(f"{url}: {error}")
-    raise Fault("; ".join(failures))
+        failures = []
+        for url in self._urls:
+            request = urllib.request.Request(f"{url.rstrip('/').removesuffix('/api')}/api/{tail}")
+            request.add_unredirected_header("Authorization", f"Basic {login}")
+            try:
+                with urllib.request.urlopen(
+                    request, timeout=_TIMEOUT, context=self._endpoint.tls
+                ) as response:
+                    return msgspec.json.decode(response.read(), type=kind)
+            except (OSError, ValueError, http.client.HTTPException, msgspec.DecodeError) as error:
+                failures.append(f"{url}: {error}")
+        raise Fault("; ".join(failures))
+
+    def queues(self, names: Collection[str]) -> list[QueueInfo]:
+        """Those that exist, without listing all the others."""
+        found, ordered = [], sorted(names)
+        for start in range(0, len(ordered), _NAMES_IN_A_QUERY):
+            chosen = "|".join(map(re.escape, ordered[start : start + _NAMES_IN_A_QUERY]))
+            query = {"page": 1, "use_regex": "true", "name": f"^({chosen})$"}
+            found += self.get(_Page, "queues", self._endpoint.vhost, **query).items
+        return [each for each in found if each.name in names]
+
+    def inventory(self) -> Inventory:
+        vhost = self._endpoint.vhost
+        version = re.findall(r"\d+", str(self.get(Row, "overview").get("rabbitmq_version")))
+        return Inventory(
+            vhost,
+            tuple(map(int, version[:2])),
+            [each["name"] for each in self.get(list[Row], "nodes")],
+            self.get(list[QueueInfo], "queues", vhost),
+            list(map(_exchange, self.get(list[Row], "exchanges", vhost))),
+            [_binding(each) for each in self.get(list[Row], "bindings", vhost) if each["source"]],
+            self._policies("policies"),
+            self._policies("operator-policies"),
+        )
+
+    def _policies(self, kind: str) -> list[Policy]:
+        with suppress(Fault):
+            return self.get(list[Policy], kind, self._endpoint.vhost)
+        return []
+
+
+def _exchange(row: Row) -> Exchange:
+    alternate = dict(row["arguments"]).get("alternate-exchange")
+    return Exchange(
+        row["name"], row["type"], row["durable"], row["auto_delete"], alternate=alternate
+    )
+
+
+def _binding(row: Row) -> Binding:
+    to_exchange = row["destination_type"] == "exchange"
+    route = row["source"], row["destination"], row["routing_key"]
+    return Binding(*route, dict(row["arguments"]), to_exchange)

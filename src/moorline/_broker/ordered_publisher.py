@@ -1,4 +1,4 @@
-"""Publishes what a send window lets through to one destination, and backs off after a failure."""
+"""Publishes what a send window lets through, and backs off after a failure."""
 
 import asyncio
 import random
@@ -10,6 +10,7 @@ from typing import Generic
 from moorline._broker import hooks
 from moorline._broker.backoff import delay
 from moorline._broker.outgoing import Destination, Outgoing, cause_of
+from moorline._broker.publisher import Publisher
 from moorline._broker.send_window import Row, SendWindow
 from moorline._broker.session import Session
 from moorline._errors import (
@@ -90,10 +91,13 @@ class OrderedPublisher(ABC, Generic[Row]):
 
             outgoing.done = done_with_span
         self._outgoing[row] = outgoing
-        self._session.publisher(self._destination).submit(outgoing)
+        self._publisher(row).submit(outgoing)
+
+    def _publisher(self, row: Row) -> Publisher:
+        return self._session.publisher(self._destination)
 
     def _withdraw(self, row: Row) -> None:
-        self._session.publisher(self._destination).withdraw(self._outgoing.pop(row))
+        self._publisher(row).withdraw(self._outgoing.pop(row))
 
     def _concluded(self, row: Row, error: MoorlineError | None) -> None:
         self._outgoing.pop(row, None)
@@ -116,9 +120,8 @@ class OrderedPublisher(ABC, Generic[Row]):
     def _try_again(self, row: Row) -> None:
         """It goes first. Those still to be written would overtake it, so they are recalled."""
         if not self._window.recovering and not self._session.closed:
-            publisher = self._session.publisher(self._destination)
             for later, outgoing in list(self._outgoing.items()):
-                if publisher.is_unwritten(outgoing) and self._in_window(later):
+                if self._publisher(later).is_unwritten(outgoing) and self._in_window(later):
                     self._withdraw(later)
                     self._window.failed(later)
         self._window.failed(row)

@@ -89,7 +89,7 @@ def not_accepted(outcome: Outcome, message: Message) -> MoorlineError:
     where = f" on exchange {message.exchange!r}" if message.exchange else ""
     return Undeliverable(
         f"no queue takes {_label(message)}{where}. Check the names, and that its service has run "
-        "against this broker"
+        "against this broker, or that its queue exists"
     )
 
 

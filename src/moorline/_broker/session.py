@@ -48,7 +48,7 @@ _MAX_PUBLISHERS = 64
 
 class Session:
     def __init__(self, settings: Settings) -> None:
-        self.tuning = settings.tuning
+        self.settings, self.tuning = settings, settings.tuning
         self.loop = asyncio.get_running_loop()
         self.counters = Counters()
         self.supervisor = Supervisor()

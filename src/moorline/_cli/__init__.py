@@ -17,6 +17,7 @@ from moorline._cli.commands import (
     messages,
     outbox,
     run,
+    topology,
 )
 from moorline._cli.common import exit_code
 from moorline._cli.output import complain
@@ -45,6 +46,7 @@ app.command()(asyncapi.asyncapi)
 app.add_typer(outbox.app, name="outbox")
 app.add_typer(link.app, name="link")
 app.add_typer(dead.app, name="dead")
+app.add_typer(topology.app, name="topology")
 app.add_typer(cluster.app, name="cluster")
 
 

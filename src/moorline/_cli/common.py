@@ -7,7 +7,8 @@ from typing import Annotated, Literal, TypeVar
 
 import typer
 
-from moorline._core.settings import Options
+from moorline._core.settings import Options, Settings
+from moorline._core.url import management_urls
 from moorline._errors import (
     ConfigError,
     InvalidMessage,
@@ -31,6 +32,12 @@ OsloConfig = Annotated[
 OsloExchange = Annotated[
     str | None, typer.Option(metavar="NAME", help="Its control_exchange, if the file does not say.")
 ]
+Management = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="URL", help="RabbitMQ's management API, such as http://node1:15672. Repeatable."
+    ),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print compact JSON, for programs.")]
 LogLevel = Annotated[
     Literal["debug", "info", "warning", "error"], typer.Option(case_sensitive=False)
@@ -53,6 +60,12 @@ def oslo(files: list[Path] | None, exchange: str | None, *, events: bool = False
 def oslo_without_exchange(files: list[Path] | None) -> Options:
     """For a command that uses none, and so must not ask for one."""
     return oslo(files, "unused" if files else None)
+
+
+def management_of(given: list[str] | None, settings: Settings) -> list[str]:
+    """From the option or else from the broker's URL."""
+    text = ",".join(given) if given else settings.tuning.management
+    return [] if text is None else management_urls(text)
 
 
 def exit_code(error: MoorlineError) -> int:

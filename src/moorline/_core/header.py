@@ -20,6 +20,9 @@ DECLINED = PREFIX + "declined"
 QUARANTINED = PREFIX + "quarantined"
 PRIORITY = PREFIX + "priority"
 
+#: Starts the names of those that route a delayed message.
+DELAY = PREFIX + "delay-"
+
 #: On a copy of a call among stock servers: why it was sent.
 COPY = PREFIX + "copy"
 
@@ -54,6 +57,11 @@ _BROKERS_OWN = (
 
 def is_brokers(name: object) -> bool:
     return name in ("CC", "BCC") or (isinstance(name, str) and name.startswith(_BROKERS_OWN))
+
+
+def is_counted(headers: Mapping[str, Any] | None) -> bool:
+    """Whether its queue has said how often it was delivered, as a quorum queue does."""
+    return bool(number(headers, "x-acquired-count") or number(headers, "x-delivery-count"))
 
 
 def is_ours(name: object) -> bool:

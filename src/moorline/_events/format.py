@@ -1,31 +1,14 @@
 """How events travel. For oslo.messaging's notifications there is a subclass."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
 
-from moorline import _json
 from moorline._broker.outgoing import Destination
-from moorline._core import header
+from moorline._codecs import Contents, MessageCodec
+from moorline._codecs.limits import body_of, check_readable
 from moorline._errors import ConfigError
 from moorline._events import topology
 from moorline._handling.acknowledger import routing_key_of
-from moorline._handling.limits import check_readable, json_of
-from moorline._transport.interface import Binding, Delivery, Message, Topology
-
-
-@dataclass(slots=True)
-class Contents:
-    name: str
-    id: str | None
-    payload: Any
-    metadata: dict[str, Any] = field(default_factory=dict)  # shown among its headers
-    request_context: dict[str, Any] = field(default_factory=dict)
-    reread: _json.Reread | None = None  # the payload
-
-    def headers(self, message: Message) -> dict[str, Any]:
-        return header.users(message.headers) | self.metadata
+from moorline._transport.interface import VALUE_BODY, Binding, Delivery, Message, Topology
 
 
 class EventFormat:
@@ -44,15 +27,25 @@ class EventFormat:
         bindings = tuple(Binding(topology.EXCHANGE.name, queue, pattern) for pattern in patterns)
         return Topology((topology.EXCHANGE,), bindings=bindings)
 
-    def read(self, delivery: Delivery, max_size: int) -> Contents:
+    def read(self, delivery: Delivery, max_size: int, codec: MessageCodec) -> Contents:
         """Raises ``Malformed``."""
         check_readable(delivery, max_size)
-        contents = self._read(delivery.message, max_size)
+        contents = self._read(delivery.message, max_size, codec)
         if self.verbatim and contents.reread is not None:
             contents.payload = contents.reread()
         return contents
 
-    def _read(self, message: Message, max_size: int) -> Contents:
-        data = json_of(message, max_size)
-        name, reread = routing_key_of(message), partial(_json.decode, data, _json.MAX_DEPTH, True)
-        return Contents(name, message.message_id, _json.decode(data), {}, {}, reread)
+    def _read(self, message: Message, max_size: int, codec: MessageCodec) -> Contents:
+        return codec.read(message, body_of(message, max_size))
+
+    def name_of(self, message: Message, contents: Contents) -> str:
+        """That by which the broker has routed it, if it has."""
+        return routing_key_of(message) if self.routes_by_name else contents.name or ""
+
+
+class ForeignFormat(EventFormat):
+    """Of the messages in a queue that belongs to others."""
+
+    def name_of(self, message: Message, contents: Contents) -> str:
+        stated = None if message.type == VALUE_BODY else message.type
+        return str(contents.name or stated or routing_key_of(message))

@@ -10,13 +10,13 @@ from typing import Any
 from moorline import _json
 from moorline._broker.consumer import Consumer
 from moorline._broker.outgoing import Destination
+from moorline._codecs import Contents
 from moorline._core import failures, header
 from moorline._core.topics import matches
 from moorline._core.waiting import at_most
 from moorline._errors import ConfigError
-from moorline._events import topology
-from moorline._events.format import Contents, EventFormat
-from moorline._handling.acknowledger import OF_ONE_ATTEMPT, queue_destination
+from moorline._events.subscription import Subscription
+from moorline._handling.acknowledger import OF_ONE_ATTEMPT, queue_destination, routing_key_of
 from moorline._handling.consumer_group import ConsumerGroup
 from moorline._handling.context import Context
 from moorline._handling.dedup import DedupCache
@@ -30,6 +30,7 @@ from moorline._handling.quarantine import (
     Quarantine,
     returns_in_quarantine,
 )
+from moorline._handling.retry import Retry
 from moorline._handling.scheduler import Job
 from moorline._handling.service import EventHandler
 from moorline._transport.interface import Delivery, Message, Receiver
@@ -39,89 +40,99 @@ log = logging.getLogger("moorline")
 _COPIES_REMEMBERED = 1024
 #: The acknowledgement of an event that took so long may go to a broker that has given up on us.
 _SLOW = 1.0
+_PROPERTIES = (
+    "content_type",
+    "type",
+    "priority",
+    "correlation_id",
+    "reply_to",
+    "app_id",
+    "timestamp",
+)
 _IN_TRANSIT, _POLL = 0.5, 0.005
 
 
 class EventJob(Invocation):
-    __slots__ = ("copy_key", "error", "event")
+    __slots__ = ("copy_key", "error", "event", "name", "subscriber")
 
-    def __init__(self, delivery: Delivery, event: Contents) -> None:
+    def __init__(self, delivery: Delivery, event: Contents, name: str, by: EventHandler) -> None:
         super().__init__(delivery)
-        self.event = event
+        self.event, self.name = event, name
+        self.subscriber, self.handler = by, by.signature
         self.copy_key: str | None = None  # if its publisher has sent it more than once
         self.error: BaseException | None = None
 
     def __str__(self) -> str:
-        return f"event {self.event.id!r:.300} named {self.event.name!r:.300}"
+        return f"event {self.event.id!r:.300} named {self.name!r:.300}"
 
 
 class EventProcessor(Pipeline[EventJob]):
     def __init__(
-        self,
-        service: str,
-        handler: EventHandler,
-        worker: WorkerContext,
-        event_format: EventFormat,
-        quarantine: Quarantine,
+        self, subscription: Subscription, worker: WorkerContext, quarantine: Quarantine
     ) -> None:
-        takes = handler.signature.converters
-        self._parameter = next(iter(takes), None)
-        if handler.signature.required - {self._parameter}:
-            raise ConfigError(
-                f"{handler.signature.name} takes {', '.join(takes)}, but an event handler gets "
-                "only the payload and, if it annotates one, a moorline.Context"
-            )
-        self._convert = next(iter(takes.values()), _json.unchecked)
-        self.source = topology.subscription(service, handler, event_format.bind)
-        super().__init__(
-            worker, self.source.queue, handler.limits.concurrency, {handler.signature: handler.name}
-        )
-        self._service = service
-        self._handler = handler
-        self._wants = lru_cache(1024)(lambda name: any(matches(p, name) for p in handler.patterns))
-        self._in_order = bool(handler.ordered) or handler.limits.concurrency == 1
+        handlers, own = subscription.handlers, subscription.own.queue
+        self._binders = {each.signature: self._binder(each) for each in handlers}
+        self._options = first = handlers[0]
+        names = {
+            h.signature: h.signature.name if subscription.foreign else h.name for h in handlers
+        }
+        super().__init__(worker, subscription.queue, first.limits.concurrency, names)
+        self._subscription = subscription
+        self._handler_for = lru_cache(1024)(self._find_handler)
+        self._in_order = bool(first.ordered) or first.limits.concurrency == 1
         # Other keys need room to pass a busy one, and no idle worker could take what waits here.
-        self._prefetch = handler.limits.prefetch_for(
-            reads_ahead=self._in_order or handler.single_active
+        self._prefetch = first.limits.prefetch_for(
+            reads_ahead=self._in_order or first.single_active
         )
         self._suspect = SUSPECT_IN_ORDER if self._in_order else SUSPECT
-        self._event_format = event_format
+        self._event_format = subscription.event_format
         self._session = worker.session
         self._acknowledger = worker.acknowledger
         self._copies_handled = DedupCache(_COPIES_REMEMBERED)
-        self._finished_late: deque[tuple[Receiver, object]] = deque(maxlen=2 * self._prefetch)
+        self._finished_late: deque[tuple[Receiver, object]] = deque(maxlen=4 * self._prefetch)
         self._quarantine = quarantine
-        self._handoff = Handoff(
-            worker.session, worker.acknowledger, worker.presence, self.source.queue
-        )
-        self._retry_destinations: dict[int, Destination] = {}
-        worker.acknowledger.dead_lettering.add(self.source.queue)
-        quarantine.deliver_to[self.source.queue] = lambda each: self.deliver(each, quarantined=True)
+        self._handoff = Handoff(worker.session, worker.acknowledger, worker.presence, own)
+        self._retry_destinations: dict[str, Destination] = {}
+        if subscription.foreign is None:  # where a rejected message may just be dropped
+            worker.acknowledger.dead_lettering.add(own)
+        quarantine.deliver_to[own] = lambda each: self.deliver(each, quarantined=True)
 
     def consume(self, group: ConsumerGroup) -> None:
-        timeout = self._handler.limits.consumer_timeout
+        timeout = self._options.limits.consumer_timeout
         fill = _wait_full if self._in_order else None
-        group.add(self.source, self.deliver, self._prefetch, timeout, fill)
+        if (foreign := self._subscription.foreign) is not None:
+            group.add(foreign, partial(self.deliver, foreign=True), self._prefetch, timeout, fill)
+        group.add(self._subscription.own, self.deliver, self._prefetch, timeout, fill)
 
-    def deliver(self, delivery: Delivery, quarantined: bool = False) -> None:
+    def deliver(self, delivery: Delivery, quarantined: bool = False, foreign: bool = False) -> None:
         if delivery.redeliveries and (self._adopt(delivery) or self._was_finished(delivery)):
             self._session.counters.duplicates += 1
             return
-        marked = quarantined or delivery.message.headers
+        message, own = delivery.message, self._subscription.own.queue
+        marked = quarantined or message.headers
         returns = returns_in_quarantine(delivery, quarantined) if marked else None
         if returns is None and delivery.redeliveries >= self._suspect:
-            self._quarantine.admit(Job(delivery), self.source.queue)
+            self._quarantine.admit(Job(delivery), own)
+            return
+        # A classic queue says that it has delivered a message before, but not how often.
+        uncounted = (
+            foreign and delivery.redeliveries == 1 and not header.is_counted(message.headers)
+        )
+        if uncounted and not self._in_order:
+            self._acknowledger.put_back(Job(delivery), own)
             return
         try:
-            event = self._event_format.read(delivery, self._session.tuning.max_message_size)
+            limit = self._session.tuning.max_message_size
+            event = self._event_format.read(delivery, limit, self._options.codec)
         except _json.Malformed as error:
             self._malformed(Job(delivery), error)
             return
-        if not self._wants(event.name):
-            self._pass_over(Job(delivery), event.name)
+        name = self._event_format.name_of(message, event)
+        if (handler := self._handler_for(name)) is None:
+            self._pass_over(Job(delivery), name)
             return
-        job = EventJob(delivery, event)
-        job.handler, job.suspect = self._handler.signature, bool(returns)
+        job = EventJob(delivery, event, name, handler)
+        job.suspect = bool(returns) or uncounted
         self._submit(job)
 
     def drop_lost(self) -> None:
@@ -131,13 +142,35 @@ class EventProcessor(Pipeline[EventJob]):
         for job in sorted(self.scheduler.take_waiting(), key=lambda job: job.delivery.tag):
             job.delivery.receiver.requeue(job.delivery.tag)
 
+    def _find_handler(self, name: str) -> EventHandler | None:
+        handlers = self._subscription.handlers
+        return next((h for h in handlers if any(matches(p, name) for p in h.patterns)), None)
+
+    def _binder(self, handler: EventHandler) -> Callable[[EventJob], Any]:
+        """What sets a job's arguments, and returns the value that its key is made from."""
+        signature = handler.signature
+        takes = signature.converters
+        parameter = next(iter(takes), None)
+        if signature.required - {parameter}:
+            raise ConfigError(
+                f"{signature.name} takes {', '.join(takes)}, but an event handler gets only the "
+                "payload and, if it annotates one, a moorline.Context"
+            )
+        convert = takes[parameter] if parameter else handler.codec.converter(Any, signature.name)
+
+        def bind(job: EventJob) -> Any:
+            payload = convert(job.event.payload, job.event.reread)
+            job.event.payload, job.arguments = None, {parameter: payload} if parameter else {}
+            if signature.defaults:
+                signature.add_defaults(job.arguments)
+            return payload
+
+        return bind
+
     def _bind(self, job: EventJob) -> bool:
         try:
-            job.event.payload = self._convert(job.event.payload, job.event.reread)
-            job.arguments = {} if self._parameter is None else {self._parameter: job.event.payload}
-            if self._handler.signature.defaults:
-                self._handler.signature.add_defaults(job.arguments)
-            key = self._key(job.delivery, job.event.payload) if self._handler.ordered else None
+            payload = self._binders[job.handler](job)
+            key = self._key(job.delivery, payload) if self._options.ordered else None
         except _json.Malformed as error:  # it may fit in another version of the service
             self._decline(job, partial(self._malformed, job, error))
             return False
@@ -145,24 +178,31 @@ class EventProcessor(Pipeline[EventJob]):
         return True
 
     def _decline(self, job: Job, refuse: Callable[[], None]) -> None:
-        if self._handler.single_active:  # no other worker would get it
+        if self._options.single_active:  # no other worker would get it
             refuse()
         else:
             self._handoff.decline(job, refuse)
 
     def _malformed(self, job: Job, error: _json.Malformed) -> None:
-        self._acknowledger.dead_letter(job, self.source.queue, f"malformed: {error}")
+        self._dead_letter(job, f"malformed: {error}")
+
+    def _dead_letter(self, job: Job, reason: str, traceback: str = "") -> None:
+        self._acknowledger.dead_letter(job, self._subscription.queue, reason, traceback)
 
     def _pass_over(self, job: Job, name: str) -> None:
+        """Another version of the service may want it. Its workers may be running, or come soon."""
         if not self._event_format.routes_by_name:
             self._acknowledger.ack(job.delivery)
-            return
-        # Another version of the service bound it. Its workers may be running, or come soon.
-        reason = (
-            f"{name!r} matches no pattern of {self._handler.signature.name}. If no worker wants it "
-            "any more, remove the old binding from the queue"
-        )
-        self._decline(job, partial(self._failed, job, reason))
+        elif self._subscription.foreign is not None:
+            taken = ", ".join(p for each in self._subscription.handlers for p in each.patterns)
+            reason = f"no handler takes {name!r}. Those of this queue take {taken}"
+            self._decline(job, partial(self._dead_letter, job, reason))
+        else:
+            reason = (
+                f"{name!r} matches no pattern of {self._options.signature.name}. If no worker "
+                "wants it any more, remove the old binding, as moorline topology prune does"
+            )
+            self._decline(job, partial(self._failed, job, self._options.retry, reason))
 
     def _adopt(self, copy: Delivery) -> bool:
         """A handler that outlived its channel settles the redelivered copy, which need not run."""
@@ -184,7 +224,7 @@ class EventProcessor(Pipeline[EventJob]):
         return False
 
     def _key(self, delivery: Delivery, payload: Any) -> Hashable:
-        ordered = self._handler.ordered
+        ordered = self._options.ordered
         if isinstance(ordered, bool):
             return header.text(delivery.message.headers, header.KEY) if ordered else None
         try:
@@ -199,7 +239,7 @@ class EventProcessor(Pipeline[EventJob]):
             return False
         # An outbox sends one event over and over for as long as another subscriber's queue is full.
         if message.headers and event.id is not None and header.may_be_copy(message.headers):
-            job.copy_key = f"{event.name} {event.id} {hash(message.body)}"
+            job.copy_key = f"{job.name} {event.source} {event.id} {hash(message.body)}"
             if self._copies_handled.get(job.copy_key) is not None:
                 self._acknowledger.drop_duplicate(job.delivery)
                 return False
@@ -209,17 +249,20 @@ class EventProcessor(Pipeline[EventJob]):
         message = job.delivery.message
         return self._worker.make_context(
             id=job.event.id,
-            name=job.event.name,
+            name=job.name,
             headers=job.event.headers(message),
             request_context=job.event.request_context,
+            properties=_properties(message) if self._subscription.foreign else {},
             key=header.text(message.headers, header.KEY),
             attempt=_attempt(job),
             redelivered=bool(job.delivery.redeliveries or header.may_be_copy(message.headers)),
         )
 
     def _claim_spec(self, job: EventJob) -> ClaimSpec:
-        name, id = job.event.name, job.event.id
-        identity = None if id is None else repr((self.source.queue, name, id))
+        id, scope = job.event.id, () if job.event.source is None else (job.event.source,)
+        identity = (
+            None if id is None else repr((self._subscription.own.queue, job.name, id, *scope))
+        )
         return ClaimSpec(identity, True, lambda: job.delivery.live)
 
     def _conclude(self, job: EventJob, result: object, error: BaseException | None) -> bytes | None:
@@ -228,7 +271,7 @@ class EventProcessor(Pipeline[EventJob]):
         job.error, event = error, job.event
         log.warning(
             "%s failed on event %r, id %r, in attempt %d of %d",
-            *(job.handler.name, event.name, event.id, _attempt(job), self._handler.retry.attempts),
+            *(job.handler.name, job.name, event.id, _attempt(job), job.subscriber.retry.attempts),
             exc_info=error,
         )
         return None
@@ -236,9 +279,10 @@ class EventProcessor(Pipeline[EventJob]):
     def _settle(self, job: EventJob, outcome: Outcome) -> None:
         delivery = job.delivery
         if job.error is not None:
-            self._failed(job, failures.summary_of(job.error), failures.traceback_of(job.error))
+            why = failures.summary_of(job.error), failures.traceback_of(job.error)
+            self._failed(job, job.subscriber.retry, *why)
         elif outcome is NotRun.POISON:
-            self._acknowledger.dead_letter(job, self.source.queue, REFUSAL)
+            self._dead_letter(job, REFUSAL)
         elif outcome is not NotRun.UNWANTED:
             if job.copy_key is not None:
                 self._copies_handled.record(job.copy_key, b"")
@@ -248,25 +292,21 @@ class EventProcessor(Pipeline[EventJob]):
                 self._finished_late.append((delivery.receiver, _identity(delivery.message)))
             self._acknowledger.ack(delivery)
 
-    def _failed(self, job: Job, reason: str, traceback: str = "") -> None:
+    def _failed(self, job: Job, retry: Retry, reason: str, traceback: str = "") -> None:
         if not job.delivery.live:
             return  # the broker has given it to somebody else
-        attempt = _attempt(job)
-        delay = self._handler.retry.delay_after(attempt)
-        if delay is None:
-            self._acknowledger.dead_letter(job, self.source.queue, reason, traceback)
+        if (delay := retry.delay_after(attempt := _attempt(job))) is None:
+            self._dead_letter(job, reason, traceback)
             return
-        milliseconds = max(1, round(delay * 1000))
-        if (destination := self._retry_destinations.get(milliseconds)) is None:
-            queue = topology.retry_queue(self._service, self._handler, milliseconds)
-            destination = self._retry_destinations[milliseconds] = queue_destination(queue)
+        queue = self._subscription.retry_queue(delay)
+        if (destination := self._retry_destinations.get(queue.name)) is None:
+            destination = self._retry_destinations[queue.name] = queue_destination(queue)
         self._session.counters.retried += 1
         headers = OF_ONE_ATTEMPT | {header.ATTEMPT: attempt + 1, header.RESENT: None}
         # On RabbitMQ 3.10 a new queue takes messages before it knows its TTL. Without an expiry of
         # its own, such a message would stay at the head for good, and hold up all that follow.
-        self._acknowledger.set_aside(
-            job, self.source.queue, destination, headers, expiration=milliseconds
-        )
+        origin, ttl = self._subscription.queue, queue.arguments["x-message-ttl"]
+        self._acknowledger.set_aside(job, origin, destination, headers, expiration=ttl)
 
 
 async def _wait_full(consumer: Consumer) -> None:
@@ -277,7 +317,17 @@ async def _wait_full(consumer: Consumer) -> None:
 
 
 def _identity(message: Message) -> object:
-    return message.message_id, message.routing_key, hash(message.body)
+    """Some formats have their ids in the headers."""
+    headers = repr(header.users(message.headers))
+    return message.message_id, message.routing_key, hash(message.body), hash(headers)
+
+
+def _properties(message: Message) -> dict[str, Any]:
+    return {
+        "exchange": header.text(message.headers, header.EXCHANGE) or message.exchange,
+        "routing_key": routing_key_of(message),
+        **{name: getattr(message, name) for name in _PROPERTIES},
+    }
 
 
 def _attempt(job: Job) -> int:

@@ -10,7 +10,6 @@ from moorline._broker.outgoing import Destination
 from moorline._broker.queue_spec import Pooled, QueueSpec
 from moorline._core import header
 from moorline._core.ids import new_id
-from moorline._handling.service import EventHandler
 from moorline._transport.interface import Binding, Exchange, Feature, Queue, Topology
 
 EXCHANGE = Exchange("moorline.events", "topic")
@@ -25,33 +24,6 @@ WATCH_PREFIX = "moorline.watch."
 #: A watcher that falls further behind than either misses the oldest events.
 WATCH_BACKLOG, WATCH_BACKLOG_BYTES = 10_000, 64 * 1024 * 1024
 _AFTER_LEASE = 15.0  # a quorum queue expires up to 6 s late
-
-
-def queue_name(service: str, handler: EventHandler) -> str:
-    return f"moorline.events.{service}.{handler.name}"
-
-
-def subscription(service: str, handler: EventHandler, bind: Bind) -> QueueSpec:
-    dead = declarations.dead_letters(service)
-    arguments = declarations.forwarding_to(dead.name)
-    if handler.single_active:
-        arguments["x-single-active-consumer"] = True
-    queue = declarations.quorum(queue_name(service, handler), arguments)
-    needs = {Feature.DELAYS: "Subscribe with retry=Retry(attempts=1)"}
-    topology = replace(
-        bind(queue.name, handler.patterns),
-        queues=(dead, queue),
-        needs=needs if handler.retry.attempts > 1 else {},
-    )
-    return QueueSpec(queue.name, topology)
-
-
-def retry_queue(service: str, handler: EventHandler, milliseconds: int) -> Queue:
-    """One for each delay, since a queue expires only the message at its head."""
-    return declarations.quorum(
-        f"moorline.retry.{service}.{handler.name}.{milliseconds}",
-        declarations.forwarding_to(queue_name(service, handler)) | {"x-message-ttl": milliseconds},
-    )
 
 
 def plain_watch(patterns: Iterable[str], idle: float, bind: Bind) -> QueueSpec:

@@ -9,12 +9,13 @@ from moorline._broker.consumer import Consumer
 from moorline._broker.queue_spec import QueueSpec
 from moorline._broker.session import Session
 from moorline._broker.watcher_copies import PROBE
+from moorline._codecs import Contents, for_content_type
 from moorline._core import header
 from moorline._core.topics import matches
 from moorline._core.waiting import Condition
 from moorline._errors import ConfigError
 from moorline._events import topology
-from moorline._events.format import Contents, EventFormat
+from moorline._events.format import EventFormat
 from moorline._transport.interface import Delivery
 
 _PREFETCH = 100
@@ -115,10 +116,16 @@ class Watch:
     def _read(self, delivery: Delivery) -> Event | None:
         message, error = delivery.message, None
         try:
-            read = self._event_format.read(delivery, self._session.tuning.max_message_size)
+            codec, limit = (
+                for_content_type(message.content_type),
+                self._session.tuning.max_message_size,
+            )
+            read = self._event_format.read(delivery, limit, codec)
+            name = self._event_format.name_of(message, read)
         except _json.Malformed as malformed:
-            read, error = Contents(message.routing_key, message.message_id, None), str(malformed)
-        if not error and not any(matches(pattern, read.name) for pattern in self._patterns):
+            read, error = Contents(None, message.message_id, None), str(malformed)
+            name = message.routing_key
+        if not error and not any(matches(pattern, name) for pattern in self._patterns):
             return None
         key = header.text(message.headers, header.KEY)
-        return Event(read.name, read.payload, read.id, key, read.headers(message), error)
+        return Event(name, read.payload, read.id, key, read.headers(message), error)

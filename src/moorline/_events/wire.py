@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping
 from typing import Any, TypedDict
 
-from moorline import _json
+from moorline import _codecs
 from moorline._core import header
 from moorline._core.ids import new_id
 from moorline._core.topics import check_event_name
@@ -27,6 +27,7 @@ class EventOptions(TypedDict, total=False):
     key: str | None
     headers: Mapping[str, HeaderValue] | None
     require_subscriber: bool
+    codec: _codecs.CodecLike
 
 
 class PublishOptions(EventOptions, total=False):
@@ -38,29 +39,36 @@ def to_message(
     name: str,
     payload: object,
     *,
-    id: str | None,
-    key: str | None,
-    headers: Mapping[str, HeaderValue] | None,
     app_id: str,
+    id: str | None = None,
+    key: str | None = None,
+    headers: Mapping[str, HeaderValue] | None = None,
+    codec: _codecs.CodecLike = _codecs.JSON,
 ) -> Message:
-    table: dict[str, Any] = {}
-    for given, value in headers.items() if headers else ():
-        table[_check_header(given, value)] = value
-    if key is not None:
-        table[header.KEY] = _check_text("a key", key)
-    return Message(
+    message = Message(
         EXCHANGE.name,
         check_event_name(name),
-        _json.encode(payload),
-        new_id() if id is None else _check_text("an id", id),
-        table or None,
+        b"",
+        new_id() if id is None else check_text("an id", id),
+        header_table(headers, key) if headers or key is not None else None,
         timestamp=int(time.time()),
         type=name,
         app_id=app_id,
     )
+    _codecs.lookup(codec).write(message, payload)
+    return message
 
 
-def _check_text(what: str, text: str) -> str:
+def header_table(
+    headers: Mapping[str, HeaderValue] | None, key: str | None
+) -> dict[str, Any] | None:
+    table = {_check_header(name, value): value for name, value in (headers or {}).items()}
+    if key is not None:
+        table[header.KEY] = check_text("a key", key)
+    return table or None
+
+
+def check_text(what: str, text: object) -> str:
     if (
         not isinstance(text, str)
         or _UNSTORABLE.search(text)
@@ -71,7 +79,7 @@ def _check_text(what: str, text: str) -> str:
 
 
 def _check_header(name: str, value: object) -> str:
-    _check_text("a header's name", name)
+    check_text("a header's name", name)
     if header.is_ours(name) or header.is_brokers(name):
         raise InvalidMessage(f"the header {name!r} belongs to moorline or to the broker")
     if not isinstance(value, str) and not (isinstance(value, int) and int(value) in _INTEGERS):

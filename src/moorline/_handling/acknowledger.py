@@ -15,7 +15,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from moorline._broker import declarations
+from moorline._broker import declarations, delays
 from moorline._broker.backoff import LONGEST
 from moorline._broker.outgoing import Destination, Outgoing
 from moorline._broker.session import Session
@@ -51,12 +51,17 @@ def queue_destination(queue: Queue) -> Destination:
 def routing_key_of(message: Message) -> str:
     """The key that it was first published with, wherever it has waited since."""
     original = header.text(message.headers, header.ROUTING_KEY)
-    return message.routing_key if original is None or message.exchange else original
+    return message.routing_key if original is None or _exchange_of(message) else original
+
+
+def _exchange_of(message: Message) -> str:
+    return "" if message.exchange.startswith(delays.PREFIX) else message.exchange
 
 
 def copy_for(queue: str, message: Message, headers: dict[str, Any]) -> Message:
     """The same body and properties, for a queue and to last. A header set to None is removed."""
-    merged = (message.headers or {}) | headers
+    own = (message.headers or {}).items()
+    merged = {k: v for k, v in own if not str(k).startswith(header.DELAY)} | headers
     kept = {
         name: value
         for name, value in merged.items()
@@ -69,13 +74,13 @@ def copy_for(queue: str, message: Message, headers: dict[str, Any]) -> Message:
     )
 
 
-def _copy_aside(queue: str, origin: str, delivery: Delivery, headers: dict[str, Any]) -> Message:
+def copy_aside(queue: str, origin: str, delivery: Delivery, headers: dict[str, Any]) -> Message:
     """With a record of where it was, and of whether it may have been started."""
     message = delivery.message
     record = {
         header.FORMAT: header.CURRENT_FORMAT,
         header.QUEUE: origin,
-        header.EXCHANGE: message.exchange or message.header(header.EXCHANGE),
+        header.EXCHANGE: _exchange_of(message) or message.header(header.EXCHANGE),
         header.ROUTING_KEY: routing_key_of(message),
     }
     if delivery.redeliveries:
@@ -175,7 +180,7 @@ class Acknowledger:
         resend: bool = True,
     ) -> None:
         """Move it to the end of the queue that it came from, as if it had not been delivered."""
-        copy = _copy_aside(queue, queue, job.delivery, headers or {})
+        copy = copy_aside(queue, queue, job.delivery, headers or {})
         if deadline < math.inf:
             copy.expiration = max(1, math.ceil((deadline - self._session.loop.time()) * 1000))
         self.move(job, _PUT_BACKS, copy, resend=resend)
@@ -192,7 +197,7 @@ class Acknowledger:
     ) -> None:
         """Move it to the queue that ``destination`` names, with a record of where it was."""
         copy = replace(
-            _copy_aside(destination.name, origin, job.delivery, headers), expiration=expiration
+            copy_aside(destination.name, origin, job.delivery, headers), expiration=expiration
         )
         self.move(
             job, destination, copy, then, broker_can_dead_letter=origin in self.dead_lettering

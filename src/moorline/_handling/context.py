@@ -17,6 +17,7 @@ class Context:
     bus: "Bus" = field(repr=False)
     headers: dict[str, Any] = field(default_factory=dict, repr=False)
     request_context: dict[str, Any] = field(default_factory=dict, repr=False)  # may hold tokens
+    properties: dict[str, Any] = field(default_factory=dict, repr=False)  # from a foreign queue
     key: str | None = None
     attempt: int = 1  # counts an event's failures, not its redeliveries
     redelivered: bool = False  # this attempt may have been started before

@@ -71,6 +71,9 @@ class Pipeline(ABC, Generic[J]):
     def hand_back_all(self) -> None:
         """Give the waiting messages to other workers."""
 
+    async def stop(self) -> None:
+        """End its own tasks, just before the worker is drained."""
+
     @abstractmethod
     def _bind(self, job: J) -> bool:
         """Set its arguments, or else settle it and return False."""

@@ -20,11 +20,16 @@ _COUNT_LASTS = 1.0
 _RESTART = 60.0  # a worker that is found to have gone is counted for so long
 
 
+def source_for(service: str) -> QueueSpec:
+    queue = declarations.quorum(f"moorline.workers.{service}")
+    return QueueSpec(queue.name, Topology(queues=(queue,), needs={Feature.MANAGEMENT: ""}))
+
+
 class Presence:
     def __init__(self, session: Session, service: str) -> None:
         self._session = session
         self._service = service
-        self._queue = declarations.quorum(f"moorline.workers.{service}")
+        self._source = source_for(service)
         self._consumer: Consumer | None = None
         self._counting = asyncio.Lock()
         self._counted_at, self._workers = -math.inf, 0
@@ -33,8 +38,7 @@ class Presence:
     async def join(self) -> None:
         """Where the broker or the login does not allow that, the worker counts as the only one."""
         session = self._session
-        topology = Topology(queues=(self._queue,), needs={Feature.MANAGEMENT: ""})
-        self._consumer = session.lease(QueueSpec(self._queue.name, topology))
+        self._consumer = session.lease(self._source)
         with suppress(ConfigError):
             purpose = f"start serving {self._service}"
             await session.wait_started(self._consumer, session.start_timeout, purpose)
@@ -59,5 +63,5 @@ class Presence:
         if self._consumer is None or not self._consumer.started:
             return 1
         async with at_most(2 * CLOSE_TIMEOUT, MoorlineError), self._session.borrow() as connection:
-            return (await connection.inspect(self._queue.name)).consumers
+            return (await connection.inspect(self._source.queue)).consumers
         return 0

@@ -28,17 +28,19 @@ def returns_in_quarantine(delivery: Delivery, quarantined: bool) -> int | None:
     return (stays or 1) - 1 + delivery.redeliveries
 
 
+def source_for(service: str, name: str) -> QueueSpec:
+    dead = declarations.dead_letters(service)
+    queue = declarations.quorum(
+        f"moorline.quarantine.{name}", declarations.forwarding_to(dead.name)
+    )
+    return QueueSpec(queue.name, Topology(queues=(dead, queue)), probe=True)
+
+
 class Quarantine:
-    def __init__(self, name: str, acknowledger: Acknowledger) -> None:
-        queue = declarations.quorum(
-            f"moorline.quarantine.{name}",
-            declarations.forwarding_to(acknowledger.dead_letters.name),
-        )
-        self.source = QueueSpec(
-            queue.name, Topology(queues=(acknowledger.dead_letters, queue)), probe=True
-        )
+    def __init__(self, service: str, name: str, acknowledger: Acknowledger) -> None:
+        self.source = source_for(service, name)
         self.deliver_to: dict[str, Deliver] = {}  # by the queue of origin
-        self._destination = queue_destination(queue)
+        self._destination = queue_destination(self.source.topology.queues[-1])
         self._acknowledger = acknowledger
 
     def admit(self, job: Job, origin: str) -> None:

@@ -22,6 +22,16 @@ class Retry:
         if not isinstance(self.factor, int | float) or not 1 <= self.factor <= 1000:
             raise ConfigError(f"factor must be from 1 to 1000, not {self.factor!r}")
 
+    @property
+    def delays(self) -> set[float]:
+        """All that it can give."""
+        found: set[float] = set()
+        for attempt in range(1, self.attempts if self.factor > 1 else min(2, self.attempts)):
+            found.add(wait := self.delay_after(attempt) or 0)
+            if wait >= self.max_delay:
+                break
+        return found
+
     def delay_after(self, attempt: int) -> float | None:
         """Seconds from the failure of ``attempt`` to the next, or None if that was the last."""
         if attempt >= self.attempts:

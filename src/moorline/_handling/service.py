@@ -1,11 +1,15 @@
 """A service: named methods and event handlers. It does nothing until a bus serves it."""
 
+import hashlib
+import re
 from collections.abc import Callable, Hashable
 from contextlib import AbstractAsyncContextManager, suppress
 from dataclasses import dataclass, replace
+from itertools import chain
 from types import MethodType
 from typing import Any, TypedDict, TypeVar, Unpack, overload
 
+from moorline._codecs import CodecLike, MessageCodec, lookup
 from moorline._core import versions
 from moorline._core.numbers import seconds, whole_number
 from moorline._core.topics import check_name, check_pattern
@@ -62,6 +66,16 @@ class EventHandler:
     limits: ConsumerLimits
     ordered: bool | Callable[[Any], Hashable]
     single_active: bool
+    codec: MessageCodec
+
+
+class _SubscriptionOptions(TypedDict, total=False):
+    codec: CodecLike
+    retry: Retry
+    concurrency: int | None
+    prefetch: int | None
+    ordered: bool | Callable[[Any], Hashable]
+    consumer_timeout: float | None
 
 
 class _MethodOptions(TypedDict, total=False):
@@ -96,6 +110,7 @@ class Service:
         self.lifespan = lifespan
         self.methods: dict[str, list[Method]] = {}
         self.handlers: dict[str, EventHandler] = {}
+        self.consumers: dict[str, list[EventHandler]] = {}  # by foreign queue
 
     def __repr__(self) -> str:
         return f"Service({self.name!r})"
@@ -103,7 +118,20 @@ class Service:
     @property
     def signatures(self) -> list[Signature]:
         methods = [each.signature for same_name in self.methods.values() for each in same_name]
-        return methods + [each.signature for each in self.handlers.values()]
+        return methods + [each.signature for each in self.event_handlers]
+
+    @property
+    def has_idempotent_methods(self) -> bool:
+        return any(each.idempotent for each in chain(*self.methods.values()))
+
+    @property
+    def longest_consumer_timeout(self) -> float | None:
+        limits = self.limits, *(each.limits for each in self.event_handlers)
+        return max(each.consumer_timeout or 0 for each in limits) or None
+
+    @property
+    def event_handlers(self) -> list[EventHandler]:
+        return [*self.handlers.values(), *chain(*self.consumers.values())]
 
     @overload
     def method(self, function: F, /, **options: Unpack[_MethodOptions]) -> F: ...
@@ -149,12 +177,8 @@ class Service:
         self,
         *patterns: str,
         name: str | None = None,
-        retry: Retry = Retry(),  # noqa: B008, RUF100 (it is frozen)
-        concurrency: int | None = None,
-        prefetch: int | None = None,
-        ordered: bool | Callable[[Any], Hashable] = False,
         single_active: bool = False,
-        consumer_timeout: float | None = None,
+        **options: Unpack[_SubscriptionOptions],
     ) -> Callable[[F], F]:
         """Handle the events that match any of ``patterns``, at least once each.
 
@@ -164,6 +188,66 @@ class Service:
         """
         if not patterns or callable(patterns[0]):
             raise ConfigError('on() needs a pattern, as in @service.on("order.*")')
+        make = self._handler_maker(patterns, single_active, **options)
+
+        def register(function: F) -> F:
+            label = check_name("subscription", name or _name_of(function))
+            if "." in label:  # service a.b with c would share a queue with service a with b.c
+                raise ConfigError(f"{label!r} cannot be a subscription name: it has a dot")
+            if label in self.handlers:
+                raise ConfigError(
+                    f"{self.name} already has a subscription {label!r}. Give several patterns to "
+                    "one on(), or give this one another name="
+                )
+            self.handlers[label] = make(label, function)
+            return function
+
+        return register
+
+    def consume(
+        self, queue: str, *patterns: str, **options: Unpack[_SubscriptionOptions]
+    ) -> Callable[[F], F]:
+        """Handle the messages of a queue that exists, at least once each, declaring nothing on it.
+
+        Several functions can share a queue: a message goes to the first whose ``patterns`` match
+        its name. Without any, a function takes every message, or the Celery task of its own name.
+        """
+        if (
+            not isinstance(queue, str)
+            or not queue.isprintable()
+            or not 0 < len(queue.encode()) < 256
+        ):
+            raise ConfigError(
+                'consume() needs a queue of 1 to 255 bytes, as in @service.consume("orders")'
+            )
+        make = self._handler_maker(patterns, False, **options)
+
+        def register(function: F) -> F:
+            handler, others = make(_label_of(queue), function), self.consumers.get(queue, [])
+            if not patterns:
+                is_task = handler.codec.name == "celery"
+                pattern = f"{function.__module__}.{_name_of(function)}" if is_task else "#"
+                handler = replace(handler, patterns=(pattern,))
+            for other in others:
+                _check_sharing(queue, other, handler)
+            self.consumers[queue] = [*others, handler]
+            return function
+
+        return register
+
+    def _handler_maker(
+        self,
+        patterns: tuple[str, ...],
+        single_active: bool,
+        *,
+        codec: CodecLike = "json",
+        retry: Retry = Retry(),  # noqa: B008, RUF100 (it is frozen)
+        concurrency: int | None = None,
+        prefetch: int | None = None,
+        ordered: bool | Callable[[Any], Hashable] = False,
+        consumer_timeout: float | None = None,
+    ) -> Callable[[str, Callable[..., Any]], EventHandler]:
+        """Checks the options at once, before there is a name and a function."""
         if not isinstance(retry, Retry):
             raise ConfigError("retry takes a moorline.Retry, as in Retry(attempts=5)")
         if not isinstance(ordered, bool) and not callable(ordered):
@@ -175,23 +259,35 @@ class Service:
         if consumer_timeout is None:
             consumer_timeout = self.limits.consumer_timeout
         limits = ConsumerLimits(concurrency, prefetch, consumer_timeout)
-        checked = tuple(map(check_pattern, patterns))
+        checked, found = tuple(map(check_pattern, patterns)), lookup(codec)
+        return lambda name, function: EventHandler(
+            name,
+            Signature(function, found.converter),
+            checked,
+            retry,
+            limits,
+            ordered,
+            single_active,
+            found,
+        )
 
-        def register(function: F) -> F:
-            label = check_name("subscription", name or _name_of(function))
-            if "." in label:  # service a.b with c would share a queue with service a with b.c
-                raise ConfigError(f"{label!r} cannot be a subscription name: it has a dot")
-            if label in self.handlers:
-                raise ConfigError(
-                    f"{self.name} already has a subscription {label!r}. Give several patterns to "
-                    "one on(), or give this one another name="
-                )
-            self.handlers[label] = EventHandler(
-                label, Signature(function), checked, retry, limits, ordered, single_active
-            )
-            return function
 
-        return register
+def _label_of(queue: str) -> str:
+    """Stands for a foreign queue in the names of others, as a subscription's name does."""
+    readable = re.sub(r"[^A-Za-z0-9_]", "_", queue)[:80]
+    return f"{readable}-{hashlib.sha256(queue.encode()).hexdigest()[:8]}"
+
+
+def _check_sharing(queue: str, earlier: EventHandler, later: EventHandler) -> None:
+    names = f"{earlier.signature.name} and {later.signature.name} both consume {queue!r}"
+    if "#" in earlier.patterns or set(earlier.patterns) & set(later.patterns):
+        raise ConfigError(f"{names}, and the first takes the same messages. Give each its patterns")
+    if (earlier.codec, earlier.limits, earlier.ordered) != (
+        later.codec,
+        later.limits,
+        later.ordered,
+    ):
+        raise ConfigError(f"{names}, so of their options only retry may differ")
 
 
 @dataclass(frozen=True, slots=True)

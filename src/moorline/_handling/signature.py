@@ -16,8 +16,13 @@ _KINDS = inspect.Parameter
 class Signature:
     """Annotations are read on first use, so they may name classes defined further down."""
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        converter: Callable[[Any, str], _json.Converter] = _json.converter,
+    ) -> None:
         self.function = function
+        self._converter = converter
         self.name: str = getattr(function, "__qualname__", None) or _name_within(function)
         if not callable(function):
             raise ConfigError(f"{function!r} is not a function. Pass options by keyword")
@@ -205,7 +210,7 @@ class Signature:
         return arguments | named
 
     def _checked(self, name: str, what: str) -> _json.Converter:
-        return _json.converter(self.annotation(name), f"{what} of {self.name}")
+        return self._converter(self.annotation(name), f"{what} of {self.name}")
 
 
 def _name_within(function: object) -> str:

@@ -4,11 +4,22 @@ from moorline._core.failures import Malformed
 from moorline._json.convert import SCALARS, Converter, Reread, converter, unchecked
 from moorline._json.fields import Declared, declared
 from moorline._json.project import Projector, check_text, projector
-from moorline._json.text import MAX_DEPTH, Verbatim, check_size, decode, dumps, encode, nests_deeper
+from moorline._json.text import (
+    MAX_DEPTH,
+    TOO_DEEP,
+    Verbatim,
+    check_size,
+    decode,
+    dumps,
+    encode,
+    model_as_plain,
+    nests_deeper,
+)
 
 __all__ = [
     "MAX_DEPTH",
     "SCALARS",
+    "TOO_DEEP",
     "Converter",
     "Declared",
     "Malformed",
@@ -22,6 +33,7 @@ __all__ = [
     "decode",
     "dumps",
     "encode",
+    "model_as_plain",
     "nests_deeper",
     "projector",
     "unchecked",

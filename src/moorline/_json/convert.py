@@ -36,22 +36,29 @@ def unchecked(value: Any, reread: Reread | None = None, /) -> Any:
     return value
 
 
-def converter(annotation: Any, where: str) -> Converter:
+def converter(annotation: Any, where: str, *, native: bool = False) -> Converter:
     """Turns plain values into ``annotation``, or raises ``Malformed``.
 
     A type that no message could ever be converted to is refused here, with ``ConfigError``.
+    ``native`` is for a format that has bytes, times and floats of its own, where JSON has text.
     """
     if annotation is Any:
         return unchecked
     if annotation is Verbatim:
         return lambda value, reread=None: reread() if reread else value
-    convert: Step = partial(msgspec.convert, type=annotation, dec_hook=_load_model, str_keys=True)
+    convert: Step = partial(
+        msgspec.convert,
+        type=annotation,
+        dec_hook=partial(_load_model, native),
+        builtin_types=(bytes, bytearray) if native else None,
+        str_keys=True,
+    )
     try:
         if models.needs_pydantic(annotation):
             convert = same  # preparing it ends with Pydantic's validation
         else:
             msgspec.json.schema(annotation, schema_hook=_describe_model)
-        prepare = _Preparation().step(shape_of(annotation))
+        prepare = _Preparation(native).step(shape_of(annotation))
     except (TypeError, NameError, RuntimeError) as error:
         raise ConfigError(f"{where} has a type that JSON cannot carry: {error}") from None
     exact = annotation if annotation in SCALARS else None
@@ -79,10 +86,13 @@ def converter(annotation: Any, where: str) -> Converter:
 class _Preparation(Walk):
     """Does what msgspec and Pydantic would get wrong, each on its own."""
 
+    def __init__(self, native: bool) -> None:
+        super().__init__()
+        self._native = native
+
     def _has_work(self, shape: Shape) -> bool:
         return (
-            shape.cls is Decimal
-            or shape.base64
+            (not self._native and (shape.cls is Decimal or shape.base64))
             or shape.kind is Kind.PYDANTIC
             or bool(aliases.moved_fields(shape) or aliases.unwanted_keys(shape))
         )
@@ -99,7 +109,8 @@ class _Preparation(Walk):
             return part
         if any(each.base64 for each in shape.reachable()):  # which no JSON could give it
             return lambda v: models.validated(shape.cls.validate_python, _with_floats(part(v)))
-        return lambda value: models.validated(shape.cls.validate_json, _text(part(value)))
+        ways = shape.cls.validate_json, shape.cls.validate_python
+        return lambda value: _validated(self._native, *ways, part(value))
 
     def _record(self, shape: Shape) -> Step:
         steps = [(each, self.step(each.shape)) for each in shape.fields]
@@ -135,9 +146,10 @@ class _Preparation(Walk):
         if Any in classes or object in classes:
             return same
         number: Step = same
-        if Decimal in classes and float not in classes:
+        if Decimal in classes and float not in classes and not self._native:
             number = _digits_unless_text if str in classes else _digits
-        text = _bytes if any(each.base64 for each in shape.parts) and str not in classes else same
+        encoded = any(each.base64 for each in shape.parts) and not self._native
+        text = _bytes if encoded and str not in classes else same
         roots = [self.step(each) for each in shape.parts if each.kind in (Kind.ROOT, Kind.UNION)]
         if len([each for each in classes if each is not type(None)]) == 1 and roots:
             return roots[0]
@@ -194,10 +206,23 @@ def _text(value: Any) -> bytes | str:
     return data
 
 
-def _load_model(cls: Any, value: Any) -> Any:
+def _load_model(native: bool, cls: Any, value: Any) -> Any:
     if not models.is_model(cls) or isinstance(value, cls):
         return value
-    return models.validated(cls.model_validate_json, _text(value))
+    return _validated(native, cls.model_validate_json, cls.model_validate, value)
+
+
+def _validated(native: bool, from_json: Any, from_python: Any, value: Any) -> Any:
+    """As JSON, bytes would reach Pydantic in base64, which it takes for their text."""
+    if native and not _is_json(value):
+        return models.validated(from_python, value)
+    return models.validated(from_json, _text(value))
+
+
+def _is_json(value: Any) -> bool:
+    if type(value) is dict:
+        return all(type(key) is str and _is_json(each) for key, each in value.items())
+    return all(map(_is_json, value)) if type(value) is list else type(value) in (*SCALARS, float)
 
 
 def _describe_model(cls: Any) -> dict[str, Any]:

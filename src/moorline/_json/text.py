@@ -13,6 +13,7 @@ from moorline._json import models
 
 #: How deeply arrays and objects may nest in an event, an argument or a result.
 MAX_DEPTH = 64
+TOO_DEEP = f"arrays and objects nest more than {MAX_DEPTH} levels deep"
 
 _MASK = b'"**********"'
 _ASTERISK, _BRACKET = b"*["
@@ -56,12 +57,19 @@ def encode(value: object, max_depth: int = MAX_DEPTH) -> bytes:
                 "Pydantic would send a secret as asterisks: give its field a serializer"
             )
     except RecursionError:
-        raise TooLarge(_too_deep()) from None
+        raise TooLarge(TOO_DEEP) from None
     except Exception as error:  # properties and serializers raise what they like
         raise InvalidMessage(f"cannot encode as JSON: {summary_of(error)}") from None
     if nests_deeper(data, max_depth):
-        raise TooLarge(_too_deep())
+        raise TooLarge(TOO_DEEP)
     return data
+
+
+def model_as_plain(value: Any) -> Any:
+    """For other formats' encoders: a Pydantic model as the values of its JSON."""
+    if type(value) is not models.Upcast and not models.is_model(type(value)):
+        raise TypeError(f"it has no form for a value of type {type(value).__qualname__}")
+    return loads(encode(value))
 
 
 def _with_floats(value: Any) -> Any:
@@ -89,7 +97,7 @@ def check_size(body: bytes, limit: int) -> bytes:
 def decode(data: bytes, max_depth: int = MAX_DEPTH, verbatim: bool = False) -> Any:
     """Received JSON as plain values. Raises ``Malformed``."""
     if nests_deeper(data, max_depth):
-        raise Malformed(_too_deep())
+        raise Malformed(TOO_DEEP)
     try:
         return (_loads_verbatim if verbatim else loads)(data.removeprefix(codecs.BOM_UTF8))
     except (ValueError, RecursionError, msgspec.DecodeError) as error:
@@ -113,7 +121,3 @@ def nests_deeper(data: bytes, limit: int) -> bool:
         for valley in _VALLEYS:
             brackets = brackets.replace(valley, b"")
     return True
-
-
-def _too_deep() -> str:
-    return f"arrays and objects nest more than {MAX_DEPTH} levels deep"

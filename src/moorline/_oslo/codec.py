@@ -12,9 +12,9 @@ from typing import Any
 from kombu.utils import json as kombu_json
 
 from moorline import _json
+from moorline._codecs.compression import expand, expanded
 from moorline._core import header
 from moorline._errors import ConfigError
-from moorline._handling.compression import expand, expanded
 from moorline._json import Malformed
 from moorline._transport.interface import Message
 

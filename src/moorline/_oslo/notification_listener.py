@@ -10,8 +10,8 @@ from oslo_messaging._drivers import base
 
 from moorline import _json
 from moorline._broker.session import Session
+from moorline._codecs.limits import check_readable
 from moorline._handling.dedup import DedupCache
-from moorline._handling.limits import check_readable
 from moorline._handling.scheduler import Job
 from moorline._oslo.format import FleetRpcFormat
 from moorline._oslo.listeners import Listener, split

@@ -9,9 +9,10 @@ import msgspec
 
 from moorline import _json
 from moorline._broker.outgoing import Destination
+from moorline._codecs import Contents, MessageCodec
 from moorline._core.ids import new_id
 from moorline._errors import ConfigError, InvalidMessage
-from moorline._events.format import Contents, EventFormat
+from moorline._events.format import EventFormat
 from moorline._oslo.format import FleetRpcFormat
 from moorline._rpc import wire
 from moorline._transport.interface import Binding, Message, Topology
@@ -64,7 +65,7 @@ class Notifications(EventFormat):
         bindings = tuple(Binding(exchange, queue, key) for key in keys)
         return replace(self._rpc_format.fleet.control(exchange), bindings=bindings)
 
-    def _read(self, message: Message, max_size: int) -> Contents:
+    def _read(self, message: Message, max_size: int, codec: MessageCodec) -> Contents:
         fields = self._rpc_format.unwrap(message)
         name, id = fields.get("event_type"), fields.get("message_id")
         if not isinstance(name, str) or len(name) > 1000:

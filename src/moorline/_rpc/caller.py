@@ -17,11 +17,11 @@ from moorline._broker.deadlines import Deadlines
 from moorline._broker.outgoing import Destination, Outgoing
 from moorline._broker.publisher import Publisher
 from moorline._broker.session import Session
+from moorline._codecs.compression import expanded
 from moorline._core import header
 from moorline._core.ids import new_id
 from moorline._core.waiting import at_most
 from moorline._errors import MoorlineError, OutcomeUnknown, OutcomeUnknownTimeout
-from moorline._handling.compression import expanded
 from moorline._rpc import filler, wire
 from moorline._rpc.format import RpcFormat
 from moorline._rpc.resend import TICK, CallResend

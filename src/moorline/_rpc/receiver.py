@@ -16,13 +16,13 @@ from moorline._broker.consumer import Consumer
 from moorline._broker.deadlines import Deadlines
 from moorline._broker.queue_spec import QueueSpec
 from moorline._broker.session import Session
+from moorline._codecs.compression import expanded
+from moorline._codecs.limits import check_readable
 from moorline._core import failures, header
 from moorline._errors import InvalidArguments, RemoteError
 from moorline._handling.acknowledger import Acknowledger
-from moorline._handling.compression import expanded
 from moorline._handling.dedup import DedupCache
 from moorline._handling.handoff import Handoff
-from moorline._handling.limits import check_readable
 from moorline._handling.pipeline import Invocation
 from moorline._handling.quarantine import SUSPECT, SUSPECT_CALL, Quarantine, returns_in_quarantine
 from moorline._handling.scheduler import Job

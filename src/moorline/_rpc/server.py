@@ -43,11 +43,14 @@ class RpcServer(Pipeline[RequestJob], RequestReceiver):
 
     def consume(self, group: ConsumerGroup, quarantines: Mapping[str | None, Quarantine]) -> None:
         """``quarantines`` has one for the service's queue, and one for a ``server`` name's."""
-        name, reruns = self._service.name, any(each.idempotent for each in self._methods)
+        name, reruns = self._service.name, self._service.has_idempotent_methods
         for server, quarantine in quarantines.items():
             source = self._guarded(self._rpc_format.requests(name, server))
             self._consume(group, source, quarantine if reruns else None)
         self._consume(group, self._rpc_format.broadcasts(name), None)
+
+    async def stop(self) -> None:
+        await RequestReceiver.stop(self)
 
     def drop_lost(self) -> None:
         """Keep, within a bound, what the broker has taken back and no other worker may run."""

@@ -84,7 +84,9 @@ class Link(msgspec.Struct, frozen=True, kw_only=True):
                     parse_url(url).hosts[0].username or "guest",
                     os.environ[variable],
                 )
-            return load_settings(url, options)
+            if not (settings := load_settings(url, options)).tuning.declare:
+                raise ConfigError("a link declares its own queues, and cannot have declare=false")
+            return settings
         except ConfigError as error:
             raise ConfigError(f"{end}: {error}") from None
 

@@ -105,7 +105,7 @@ class ExchangeLeader(LinkLeader):
 def _bindings_of(link: Link, downstream: Endpoint) -> list[_Listed]:
     path = "exchanges", downstream.vhost, link.target, "bindings", "source"
     try:
-        found = management.get(link.management_urls, downstream, list[_Listed], *path)
+        found = management.Api(link.management_urls, downstream).get(list[_Listed], *path)
     except Fault as fault:
         raise Fault(f"cannot follow the downstream's bindings ({fault})") from None
     return [each for each in found if not each.destination.startswith(WATCH_PREFIX)]

@@ -4,33 +4,32 @@ Asking a queue settles neither (see ``QueueState.is_blank``), so the remover joi
 """
 
 import asyncio
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, nullcontext, suppress
+from contextlib import nullcontext, suppress
 
+from moorline._broker.backlog import backlog, joined, unbind_if_empty
 from moorline._broker.session import Session
 from moorline._core.waiting import OPERATION_TIMEOUT
 from moorline._errors import Undeliverable
-from moorline._transport.interface import Connection, NotFound, Queue, Receiver, Topology, receiving
+from moorline._transport.interface import Connection, NotFound, Queue, Receiver
 from moorline.links._upstream import Queues, look
 
 ANOTHER_RUNNER = "its queues, because another runner is on them"
 
 _POLL, _POLLS = 0.02, 25  # a queue takes a moment to forget a consumer that has just left
-_LAST_ARRIVALS = 0.2  # for messages that were routed just before a binding went
 
 
 async def delete(up: Session, connection: Connection, queues: Queues, force: bool) -> str | None:
     """Delete those that hold nothing, or with ``force`` all. Returns what was left, and why."""
     # To take the lead is to publish, and force has to work during an alarm.
-    async with nullcontext() if force else _joined(connection, queues.lead) as lead:
+    async with nullcontext() if force else joined(connection, queues.lead.name) as lead:
         if lead is None:
             alone = await _unused(connection, queues.lead)
         else:
             alone = await _is_chosen(up, connection, queues, lead)
         if not alone or not await _unused(connection, queues.buffer):
             return ANOTHER_RUNNER
-        if not force and (backlog := await _close_buffer(up, connection, queues)):
-            return f"{queues.buffer.name!r} with a backlog of {backlog}"
+        if not force and (held := await _close_buffer(up, connection, queues)):
+            return f"{queues.buffer.name!r} with a backlog of {held}"
         # The parked queue can look empty while somebody is reading it.
         for queue in (queues.buffer, queues.record, *([queues.parked] if force else [])):
             await connection.delete(queue.name)
@@ -38,19 +37,6 @@ async def delete(up: Session, connection: Connection, queues: Queues, force: boo
         await connection.delete(queues.lead.name)
     parked = await queues.count_parked(up, connection)
     return f"{queues.parked.name!r} with {parked} parked" if parked else None
-
-
-@asynccontextmanager
-async def _joined(connection: Connection, queue: Queue) -> AsyncIterator[Receiver | None]:
-    """A consumer that holds one message at most, and gives it back. None if there is no queue."""
-    async with receiving(connection, queue.name) as receiver:
-        try:
-            await receiver.consume(lambda _: None, 1)
-        except NotFound:
-            yield None
-        else:
-            yield receiver
-            await receiver.close()
 
 
 async def _is_chosen(up: Session, connection: Connection, queues: Queues, lead: Receiver) -> bool:
@@ -82,27 +68,7 @@ async def _unused(connection: Connection, queue: Queue) -> bool:
 
 async def _close_buffer(up: Session, connection: Connection, queues: Queues) -> int:
     """Stop an empty buffer from taking more. One with a backlog is left as it was."""
-    if backlog := await _backlog(connection, queues.buffer):
-        return backlog
-    bindings = tuple(map(queues.binding, (await queues.read_record(up, connection)).bindings))
-    for binding in bindings:
-        with suppress(NotFound):
-            await connection.unbind(binding)
-    await asyncio.sleep(_LAST_ARRIVALS if bindings else 0)
-    if backlog := await _backlog(connection, queues.buffer):
-        await connection.declare(Topology(bindings=bindings))
-    return backlog
-
-
-async def _backlog(connection: Connection, buffer: Queue) -> int:
-    """A true answer counts our consumer. What was on its way to that shows once it has gone."""
-    if ready := (await look(connection, buffer.name)).ready:
-        return ready
-    async with _joined(connection, buffer) as joined:
-        if joined is None:
-            return 0
-        while (during := await connection.inspect(buffer.name)).is_blank:
-            await asyncio.sleep(_POLL)
-    while (after := await connection.inspect(buffer.name)).consumers:
-        await asyncio.sleep(_POLL)
-    return max(during.ready, joined.received, after.ready)
+    if found := await backlog(connection, queues.buffer.name):
+        return found
+    bindings = list(map(queues.binding, (await queues.read_record(up, connection)).bindings))
+    return await unbind_if_empty(connection, queues.buffer.name, bindings)

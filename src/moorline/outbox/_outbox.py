@@ -3,13 +3,13 @@
 import asyncio
 import math
 import time
-from collections.abc import Awaitable, Callable, Iterable, Mapping
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack, cast, overload
 
 import sqlalchemy as sa
 
-from moorline import _json
+from moorline import _codecs, _json
 from moorline._broker import hooks
 from moorline._core import header
 from moorline._core.numbers import whole_number
@@ -18,11 +18,14 @@ from moorline._database import poolers, sqlite
 from moorline._database.engines import Database, Target, check_transactional
 from moorline._database.identity import Identity
 from moorline._errors import ConfigError, DatabaseError, Suspended
-from moorline._events import wire
+from moorline._events import sending, wire
+from moorline._events.sending import StoredOptions
 from moorline._events.wire import EventOptions
+from moorline._transport.interface import Message
 from moorline.outbox import _store
+from moorline.outbox._layout import layout_of
 from moorline.outbox._status import Parked, Status, Suspend
-from moorline.outbox._tables import SCHEMA
+from moorline.outbox._tables import MESSAGES, MESSAGES_SCHEMA, SCHEMA, Properties
 
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession
@@ -58,9 +61,11 @@ class Outbox:
         self._identity = Identity(self._database)
         self._suspend = suspend
         self._suspension: tuple[float, str | None] = -math.inf, None
-        self._checked = create
+        self._checked, self._has_messages = create, False
         if create:
             SCHEMA.create(self._database)
+            with suppress(DatabaseError):  # whoever needs that table is told
+                MESSAGES_SCHEMA.create(self._database)
             self._database.run(_store.prepare)
             self.close()  # a server that forks next hands no connection down
 
@@ -100,15 +105,36 @@ class Outbox:
         With ``connection``, it is part of that transaction, and is published if and only if that
         commits. With an async one, await the result. Without, it is committed before this returns.
         """
-        values = self._row(name, payload, **options)
-        if hasattr(connection, "registry"):  # a scoped session
-            connection = connection()
-        if hasattr(connection, "run_sync"):
-            return self._add_async(connection, values)
-        if connection is not None:
-            return self._join(connection, values)
-        _refuse(self.suspended())
-        return self._run(_insert, values)
+        required = options.pop("require_subscriber", False)
+        message = wire.to_message(name, payload, app_id="", **cast(Any, options))
+        is_json = _codecs.lookup(options.get("codec", "json")) is _codecs.JSON
+        return self._keep(self._row(message, required, is_json), connection)
+
+    @overload
+    def send(
+        self,
+        payload: object,
+        *,
+        connection: "sa.Connection | Session | None" = None,
+        **options: Unpack[StoredOptions],
+    ) -> str: ...
+
+    @overload
+    def send(
+        self,
+        payload: object,
+        *,
+        connection: "AsyncConnection | AsyncSession",
+        **options: Unpack[StoredOptions],
+    ) -> Awaitable[str]: ...
+
+    def send(
+        self, payload: object, *, connection: Any = None, **options: Unpack[StoredOptions]
+    ) -> str | Awaitable[str]:
+        """As ``add``, for a message that ``bus.send()`` would send to a queue or an exchange."""
+        required = options.pop("require_subscriber", True)
+        message = sending.to_message(payload, "", **cast(Any, options))
+        return self._keep(self._row(message, required, False), connection)
 
     def suspended(self) -> str | None:
         """Why ``add()`` would refuse an event now, or None. Always None without ``suspend``."""
@@ -123,40 +149,56 @@ class Outbox:
 
     def retry(self, rows: Iterable[int] | None = None) -> list[int]:
         """Queue parked rows again, by default all. Returns those that were found."""
-        return self._take_held(_store.choose(_rows(rows), None, parked_only=True), put_back=True)
+        return self._take_held(_store.Choice(_rows(rows), parked=True), put_back=True)
 
     def purge(self, rows: Iterable[int] | None = None, *, name: str | None = None) -> list[int]:
         """Delete parked or waiting rows for good, by number or name. By default, the parked."""
-        chosen = _store.choose(_rows(rows), name, parked_only=rows is None and name is None)
+        chosen = _store.Choice(_rows(rows), name, True if rows is None and name is None else None)
         return self._take_held(chosen, put_back=False)
 
     def close(self) -> None:
         """Close idle connections, unless the engine is the application's."""
         self._database.close()
 
-    def _row(
-        self,
-        name: str,
-        payload: object,
-        *,
-        id: str | None = None,
-        key: str | None = None,
-        headers: Mapping[str, wire.HeaderValue] | None = None,
-        require_subscriber: bool = False,
-    ) -> dict[str, Any]:
-        message = wire.to_message(name, payload, id=id, key=key, headers=headers, app_id="")
+    def _row(self, message: Message, required: bool, is_json_event: bool) -> dict[str, Any]:
         if hooks.tracer is not None:
             with hooks.tracer.sending(message, "create"):
                 pass  # its context is stored with the event
         stored = header.users(message.headers)
-        return {
+        values = {
             "message_id": message.message_id,
-            "name": name,
-            "event_key": key,
+            "name": message.routing_key,
+            "event_key": message.header(header.KEY),
             "headers": _json.encode(stored) if stored else None,
             "body": _json.check_size(message.body, self._max_size),
-            "require_subscriber": bool(require_subscriber),
+            "require_subscriber": bool(required),
         }
+        if is_json_event:
+            return values
+        properties = {name: getattr(message, name) for name in Properties.__annotations__}
+        return values | {"exchange": message.exchange, "properties": _json.encode(properties)}
+
+    def _keep(self, values: dict[str, Any], connection: Any) -> str | Awaitable[str]:
+        if hasattr(connection, "registry"):  # a scoped session
+            connection = connection()
+        if hasattr(connection, "run_sync"):
+            return self._add_async(connection, values)
+        if connection is not None:
+            return self._join(connection, values)
+        _refuse(self.suspended())
+        return self._run(self._insert, values)
+
+    def _insert(self, db: sa.Connection, values: dict[str, Any]) -> str:
+        if "exchange" in values and not self._has_messages:
+            if not layout_of(db).has_messages:
+                raise ConfigError(
+                    f"send() and codec= need the table {MESSAGES.name}. Create it with a "
+                    "migration, or open the outbox once with create=True and a login that may"
+                )
+            MESSAGES_SCHEMA.check(db)
+            self._has_messages = True
+        _store.add(db, values)
+        return str(values["message_id"])
 
     def _add_async(self, joined: Any, values: dict[str, Any]) -> Awaitable[str]:
         """A commit that comes before the ``await`` fails, since it would lose the event."""
@@ -169,7 +211,7 @@ class Outbox:
             if self._suspension_is_old():
                 await asyncio.to_thread(self.suspended)
             _refuse(self._suspension[1])
-            id: str = await joined.run_sync(lambda each: _insert(self._connection(each), values))
+            id: str = await joined.run_sync(lambda db: self._insert(self._connection(db), values))
             return id
 
         is_session = hasattr(joined, "sync_session")
@@ -187,7 +229,7 @@ class Outbox:
             _refuse(self.suspended())
         else:  # the application's pool may have no other connection
             _refuse(self._suspended(lambda: self._reason_within(db)))
-        return _insert(db, values)
+        return self._insert(db, values)
 
     def _connection(self, joined: Any) -> sa.Connection:
         if isinstance(joined, sa.Connection):
@@ -248,7 +290,7 @@ class Outbox:
                 return self._database.run_outside_pool(self._reason)
         return reason
 
-    def _take_held(self, chosen: sa.ColumnElement[bool], put_back: bool) -> list[int]:
+    def _take_held(self, chosen: _store.Choice, put_back: bool) -> list[int]:
         taken = [0]
         while batch := self._run(_store.take_held, chosen, put_back, taken[-1]):
             taken += batch
@@ -258,11 +300,6 @@ class Outbox:
 def _refuse(suspension: str | None) -> None:
     if suspension is not None:
         raise Suspended(f"the outbox is suspended: {suspension}")
-
-
-def _insert(db: sa.Connection, values: dict[str, Any]) -> str:
-    _store.add(db, values)
-    return str(values["message_id"])
 
 
 def _rows(rows: Iterable[int] | None) -> set[int] | None:

@@ -26,6 +26,7 @@ from moorline._core.waiting import Condition, at_most
 from moorline._errors import ConfigError, DatabaseError
 from moorline._threads.queries import Queries
 from moorline.outbox import _store
+from moorline.outbox._layout import EVENTS_ONLY, layout_of
 from moorline.outbox._listener import Listener
 from moorline.outbox._outbox import Outbox
 from moorline.outbox._sender import OutboxSender
@@ -60,6 +61,8 @@ class Relay:
         self._lease = seconds("lease", lease)
         self._max_pause = seconds("max_pause", max_pause)
         self._name = f"{socket.gethostname()[:200]}:{os.getpid()}:{new_id()[:6]}"
+        self._name += _store.READS_MESSAGES
+        self._layout = EVENTS_ONLY
         self._task: asyncio.Task[None] | None = None
         self._sender: OutboxSender | None = None
         self._error: tuple[str, float] | None = None  # and when, by the loop's clock
@@ -197,12 +200,15 @@ class Relay:
             self._complain(f"the broker has stopped the flow: {self._session.blocked}")
         error = self._error
         news = (error[0], now - error[1]) if error and error != self._error_reported else None
-        if not await self._ask(_store.lead, Report(self._name, state, self._lease, news)):
+        if not self._layout.has_messages:  # that table can be made at any time
+            self._layout = await self._ask(layout_of)
+        report = Report(self._name, state, self._lease, news)
+        if not await self._ask(_store.lead, self._layout, report):
             return False
         self._reported, self._error_reported = (state, now + self._lease / 5), error
         if sender is not None and not sender.set_aside:
             probes = [row.id for row in sender.unroutable.values()]
-            if await self._ask(_store.waiting_differs, probes):
+            if await self._ask(_store.waiting_differs, self._layout, probes):
                 sender.over = True
         return True
 
@@ -241,7 +247,9 @@ class Relay:
         def write_and_read() -> list[Row]:
             if finished:
                 self._database.run_briefly(write)
-            return self._database.run(_store.fetch, kept, count, size) if count > 0 < size else []
+            if count <= 0 or size <= 0:
+                return []
+            return self._database.run(_store.fetch, self._layout, kept, count, size)
 
         rows = await self._queries.call(write_and_read)
         del sender.confirmed[: len(confirmed)], sender.set_aside[: len(set_aside)]

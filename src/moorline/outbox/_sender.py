@@ -7,17 +7,27 @@ the relay to write down.
 import logging
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
+from typing import Any, cast
 
 from moorline import _json
 from moorline._broker.ordered_publisher import OrderedPublisher
-from moorline._broker.outgoing import Outgoing
+from moorline._broker.outgoing import Destination, Outgoing, cause_of
+from moorline._broker.publisher import Publisher
 from moorline._broker.session import Session
 from moorline._core import header
-from moorline._errors import InvalidMessage, MoorlineError, Rejected, TooLarge, Undeliverable
-from moorline._events import topology
+from moorline._errors import (
+    ConfigError,
+    InvalidMessage,
+    MoorlineError,
+    Rejected,
+    TooLarge,
+    Undeliverable,
+)
+from moorline._events import sending, topology
 from moorline._transport.interface import Message
 from moorline.outbox._store import Row
+from moorline.outbox._tables import Properties
 
 log = logging.getLogger("moorline")
 
@@ -27,6 +37,9 @@ _DESTINATION = replace(
 )
 _MAX_PROBES = 100
 _as_headers = _json.converter(dict[str, str | int | bool], "headers")
+_as_properties = _json.converter(Properties, "properties")
+
+_Route = tuple[str | None, str]
 
 
 class OutboxSender(OrderedPublisher[Row]):
@@ -41,7 +54,7 @@ class OutboxSender(OrderedPublisher[Row]):
         self.in_hand: dict[int, Row] = {}  # until the database knows what became of them
         self.confirmed: list[int] = []
         self.set_aside: list[tuple[Row, bool, str]] = []  # with whether it is parked, and why
-        self.unroutable: dict[str, Row] = {}  # for each such name, a row to try again
+        self.unroutable: dict[_Route, Row] = {}  # for each such route, a row to try again
         self.over = False  # the rows that wait for a subscriber are worth another try
         self._wake = wake
         self._complain = complain
@@ -74,7 +87,13 @@ class OutboxSender(OrderedPublisher[Row]):
             done(error)
             return
         deadline = session.loop.time() + session.tuning.timeout
+        done = partial(_wait_if_refused, done) if _is_foreign(row) else done
         self._submit(row, Outgoing(message, deadline, done, row.require_subscriber))
+
+    def _publisher(self, row: Row) -> Publisher:
+        if not _is_foreign(row):
+            return super()._publisher(row)
+        return self._session.publisher(_foreign_destination(row.exchange or "", row.name))
 
     def _confirmed(self, row: Row) -> None:
         self._window.confirmed(row)
@@ -86,7 +105,7 @@ class OutboxSender(OrderedPublisher[Row]):
         if isinstance(cause, Undeliverable):
             for each in (row, *self._window.withheld(row)):
                 self._withhold(each, str(cause))
-            self.unroutable.setdefault(row.name, row)
+            self.unroutable.setdefault((row.exchange, row.name), row)
             if len(self.unroutable) > _MAX_PROBES:
                 self.unroutable.popitem()
                 self._later("overflow", self._start_over)
@@ -103,7 +122,7 @@ class OutboxSender(OrderedPublisher[Row]):
         self._wake()
 
     def _in_window(self, row: Row) -> bool:
-        return self.unroutable.get(row.name) is not row  # a probe is sent outside the window
+        return self.unroutable.get((row.exchange, row.name)) is not row  # as a probe is not
 
     def _withhold(self, row: Row, reason: str) -> None:
         self.set_aside.append((row, False, reason))
@@ -128,9 +147,31 @@ class OutboxSender(OrderedPublisher[Row]):
         self._wake()
 
 
+def _is_foreign(row: Row) -> bool:
+    return row.exchange not in (None, topology.EXCHANGE.name)
+
+
+@lru_cache(maxsize=1024)
+def _foreign_destination(exchange: str, key: str) -> Destination:
+    direct = sending.destination_of(Message(exchange, key, b""))
+    return replace(
+        direct, name=f"outbox to {direct.name}", retry_returned=None, retry_rejected=None
+    )
+
+
+def _wait_if_refused(
+    done: Callable[[MoorlineError | None], None], error: MoorlineError | None
+) -> None:
+    """A missing exchange or permission is like a missing queue, and holds up no other row."""
+    refused = error is not None and isinstance(cause_of(error), ConfigError)
+    done(Undeliverable(str(error)) if refused else error)
+
+
 def _message(row: Row, app_id: str) -> Message:
     try:
         headers = {} if row.headers is None else _as_headers(_json.decode(row.headers))
+        own = {"type": row.name}
+        properties = own if row.properties is None else _as_properties(_json.decode(row.properties))
     except _json.Malformed as error:
         raise InvalidMessage(f"its stored headers are damaged: {error}") from None
     if row.event_key is not None:
@@ -138,12 +179,12 @@ def _message(row: Row, app_id: str) -> Message:
     if row.tried:
         headers[header.RESENT] = True
     return Message(
-        topology.EXCHANGE.name,
+        topology.EXCHANGE.name if row.exchange is None else row.exchange,
         row.name,
         row.body,
         row.message_id,
         headers or None,
         timestamp=row.created_at // 1000,
-        type=row.name,
         app_id=app_id,
+        **cast(Any, properties),
     )

@@ -5,17 +5,21 @@ So a transaction that commits late is not passed over, and whoever can see a row
 that was committed before it was added.
 """
 
+import operator
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any
+from functools import reduce
+from itertools import chain
+from typing import Any, cast
 
 import sqlalchemy as sa
 
 from moorline._database.clock import NOW, from_now
 from moorline._database.schema import delete_rows, insert_new
+from moorline.outbox._layout import Layout, Rows, layout_of
 from moorline.outbox._status import Parked, State, Status
-from moorline.outbox._tables import HELD, QUEUED, RELAY, SCHEMA
+from moorline.outbox._tables import HELD, MESSAGES, QUEUED, RELAY, SCHEMA
 
 CHANNEL = "moorline_outbox"
 
@@ -24,13 +28,11 @@ _FLOWING = State.FLOWING, State.UNROUTABLE
 _DOWN = State.BROKER_DOWN, State.DATABASE_DOWN
 _RELAY_NOW = sa.select(RELAY, NOW.label("now"))
 _INSERT = sa.insert(QUEUED)
-_INSERT_AND_NOTIFY = _INSERT.returning(sa.func.pg_notify(CHANNEL, ""))
-_HEAD = sa.select(QUEUED.c.id, sa.func.length(QUEUED.c.body)).order_by(QUEUED.c.id)
-_WAITING = ~HELD.c.parked
-_BEHIND_A_WAITING_ROW = sa.exists().where(
-    HELD.c.event_key == QUEUED.c.event_key, HELD.c.id < QUEUED.c.id, _WAITING
-)
-_ROWS = sa.select(QUEUED, _BEHIND_A_WAITING_ROW).order_by(QUEUED.c.id)
+_INSERT_AND_NOTIFY = _INSERT.returning(QUEUED.c.id, sa.func.pg_notify(CHANNEL, ""))
+_PLACEHOLDER = {"message_id": "", "name": "", "body": b"", "require_subscriber": False}
+
+#: Ends the name of a relay that reads the table of messages.
+READS_MESSAGES = ":2"
 
 
 @dataclass(eq=False, slots=True)
@@ -44,6 +46,8 @@ class Row:
     require_subscriber: bool
     created_at: int
     behind: bool = False  # an earlier row of its key waits for a subscriber
+    exchange: str | None = None  # only a row of the table of messages has these two
+    properties: bytes | None = None
     tried: bool = False
 
 
@@ -58,7 +62,15 @@ class Report:
 
 
 def add(db: sa.Connection, values: dict[str, Any]) -> None:
-    db.execute(_INSERT_AND_NOTIFY if db.dialect.name == "postgresql" else _INSERT, values)
+    notifies = db.dialect.name == "postgresql"
+    insert = _INSERT_AND_NOTIFY if notifies else _INSERT
+    if "exchange" not in values:
+        db.execute(insert, values)
+        return
+    drawn = db.execute(insert, _PLACEHOLDER)
+    id = drawn.scalar_one() if notifies else drawn.lastrowid
+    db.execute(sa.delete(QUEUED).where(QUEUED.c.id == id))
+    db.execute(sa.insert(MESSAGES), values | {"id": id})
 
 
 def prepare(db: sa.Connection) -> None:
@@ -71,79 +83,111 @@ def _create_lease(db: sa.Connection) -> None:
         insert_new(db, RELAY, id=1, lease_until=0, state=State.NO_RELAY.value, flowed_at=NOW)
 
 
-def fetch(db: sa.Connection, in_hand: Collection[int], count: int, size: int) -> list[Row]:
+def fetch(
+    db: sa.Connection, layout: Layout, in_hand: Collection[int], count: int, size: int
+) -> list[Row]:
     """The first rows that are not in hand: up to ``count``, and one past ``size`` bytes."""
+    limit = len(in_hand) + count
+    heads = [r.first(limit, r.table.c.id, sa.func.length(r.table.c.body)) for r in layout.queued]
     chosen: list[int] = []
-    for id, length in db.execute(_HEAD.limit(len(in_hand) + count)).all():
+    for id, length in _merged(db, heads)[:limit]:
         if id not in in_hand and len(chosen) < count and size > 0:
             chosen.append(id)
             size -= length
     if not chosen:
         return []
     # A row that has appeared in the range since could have a predecessor below it.
-    rows, wanted = db.execute(_ROWS.where(QUEUED.c.id.between(chosen[0], chosen[-1]))), set(chosen)
-    return [Row(*row) for row in rows.all() if row[0] in wanted]
+    found: list[Row] = []
+    wanted = set(chosen)
+    for reading in layout.readings:
+        rows = db.execute(reading.where(reading.selected_columns.id.between(chosen[0], chosen[-1])))
+        found += [Row(*row) for row in cast(list[Any], rows.all()) if row[0] in wanted]
+    return sorted(found, key=operator.attrgetter("id"))
+
+
+def _merged(db: sa.Connection, queries: Sequence[sa.Select[Any]]) -> Sequence[Any]:
+    """By their first column. In one statement, or a row could be seen without its predecessor."""
+    if len(queries) == 1:
+        return db.execute(queries[0]).all()
+    both = sa.union_all(*(each.subquery().select() for each in queries))
+    return sorted(db.execute(both).all(), key=operator.itemgetter(0))
 
 
 def delete(db: sa.Connection, rows: Sequence[Row], held_too: bool) -> None:
     """After a restore or a failover, an id alone could stand for an event that was never sent."""
-    ids, message_ids = [row.id for row in rows], [row.message_id for row in rows]
-    for table in (QUEUED, HELD) if held_too else (QUEUED,):
-        delete_rows(db, table, id=ids, message_id=message_ids)
+    for table in (QUEUED, MESSAGES, HELD) if held_too else (QUEUED, MESSAGES):
+        own = [row for row in rows if (row.exchange is not None) is (table is MESSAGES)]
+        delete_rows(db, table, id=[r.id for r in own], message_id=[r.message_id for r in own])
 
 
-def waiting_differs(db: sa.Connection, probes: Collection[int]) -> bool:
+def waiting_differs(db: sa.Connection, layout: Layout, probes: Collection[int]) -> bool:
     """Whether rows wait that no probe stands for, or a probe's own row has been purged."""
     if probes:
-        return _count(db, HELD, HELD.c.id.in_(probes)) < len(probes)
-    return bool(_count(db, HELD, _WAITING, limit=1))
+        probed = [Rows(each.table, each.table.c.id.in_(probes)) for each in layout.waiting]
+        return _count(db, probed) < len(probes)
+    return bool(_count(db, layout.waiting, 1))
 
 
 def hold(db: sa.Connection, row: Row, parked: bool, reason: str) -> None:
-    same = QUEUED.c.id == row.id, QUEUED.c.message_id == row.message_id
-    if db.execute(sa.delete(QUEUED).where(*same)).rowcount:
+    table = QUEUED if row.exchange is None else MESSAGES
+    same = table.c.id == row.id, table.c.message_id == row.message_id
+    if table is MESSAGES:
+        db.execute(sa.update(MESSAGES).where(*same).values(parked=parked, reason=reason))
+    elif db.execute(sa.delete(QUEUED).where(*same)).rowcount:
         values = {column.name: getattr(row, column.name) for column in QUEUED.c}
         insert_new(db, HELD, **values, parked=parked, reason=reason)
 
 
 def release_waiting(db: sa.Connection) -> bool:
     """Put back the first of the rows that wait for a subscriber. True if there may be more."""
-    return len(take_held(db, _WAITING, put_back=True)) == _MOVE_BATCH
+    return len(take_held(db, Choice(parked=False), put_back=True)) == _MOVE_BATCH
 
 
-def choose(
-    rows: Collection[int] | None, name: str | None, parked_only: bool
-) -> sa.ColumnElement[bool]:
-    chosen = HELD.c.parked if parked_only else sa.true()
-    return sa.and_(
-        chosen,
-        *([] if rows is None else [HELD.c.id.in_(rows)]),
-        *([] if name is None else [HELD.c.name == name]),
-    )
+@dataclass(frozen=True, slots=True)
+class Choice:
+    """Of held rows. What is None may be anything."""
+
+    rows: Collection[int] | None = None
+    name: str | None = None
+    parked: bool | None = None
+
+    def within(self, table: sa.FromClause, after: int) -> Rows:
+        c = table.c
+        conditions = [
+            c.parked.is_not(None) if self.parked is None else c.parked == self.parked,
+            *([] if self.rows is None else [c.id.in_(self.rows)]),
+            *([] if self.name is None else [c.name == self.name]),
+        ]
+        return Rows(table, sa.and_(c.id > after, *conditions))
 
 
-def take_held(
-    db: sa.Connection, chosen: sa.ColumnElement[bool], put_back: bool, after: int = 0
-) -> list[int]:
+def take_held(db: sa.Connection, choice: Choice, put_back: bool, after: int = 0) -> list[int]:
     """One batch of them."""
-    query = (
-        sa.select(HELD.c.id).where(chosen, HELD.c.id > after).order_by(HELD.c.id).limit(_MOVE_BATCH)
-    )
-    ids = list(db.scalars(query.with_for_update()))
-    if ids and put_back:
+    chosen = (choice.within(each.table, after) for each in layout_of(db).parked)
+    found = [list(db.scalars(each.first(_MOVE_BATCH).with_for_update())) for each in chosen]
+    taken = sorted(chain(*found))[:_MOVE_BATCH]
+    events, messages, *_ = [*([id for id in ids if id <= taken[-1]] for ids in found), []]
+    if events and put_back:
         columns = [HELD.c[column.name] for column in QUEUED.c]
-        source = sa.select(*columns).where(HELD.c.id.in_(ids))
+        source = sa.select(*columns).where(HELD.c.id.in_(events))
         db.execute(sa.insert(QUEUED).from_select(list(QUEUED.c), source))
-    delete_rows(db, HELD, id=ids)
-    return ids
+    delete_rows(db, HELD, id=events)
+    if messages and put_back:
+        release = sa.update(MESSAGES).where(MESSAGES.c.id == sa.bindparam("row"))
+        db.execute(release.values(parked=None, reason=None), [{"row": id} for id in messages])
+    else:
+        delete_rows(db, MESSAGES, id=messages)
+    return taken
 
 
-def lead(db: sa.Connection, report: Report) -> bool:
+def lead(db: sa.Connection, layout: Layout, report: Report) -> bool:
     """Take or renew the lease. A relay that can work takes it from one that cannot."""
     c = RELAY.c
     free = (c.relay == report.relay) | (c.lease_until < NOW)
     if report.state not in _DOWN:
         free |= c.state.in_([state.value for state in _DOWN])
+        if layout.has_messages and _count(db, [Rows(MESSAGES)], 1):
+            free |= ~c.relay.endswith(READS_MESSAGES)
     values: dict[str, Any] = {"relay": report.relay, "lease_until": from_now(report.lease)}
     if report.state is not State.STANDBY:  # one that is taking over does not know the state yet
         values["state"] = report.state.value
@@ -169,21 +213,18 @@ def lock_for_writing(db: sa.Connection) -> None:
 
 def flow(db: sa.Connection, count_up_to: int) -> tuple[State, float, int]:
     """The state, the seconds since it was flowing, and the backlog as far as it was counted."""
-    backlog = _count(db, QUEUED, limit=count_up_to) + _count(db, HELD, _WAITING, limit=count_up_to)
-    return *_flow(db, db.execute(_RELAY_NOW).first()), backlog
+    layout = layout_of(db)
+    backlog = _count(db, layout.queued + layout.waiting, count_up_to)
+    return *_flow(db, layout, db.execute(_RELAY_NOW).first()), backlog
 
 
 def status(db: sa.Connection) -> Status:
-    relay = db.execute(_RELAY_NOW).first()
-    state, stalled_for = _flow(db, relay)
-    firsts = (
-        sa.select(table.c.created_at).where(*only).order_by(table.c.id).limit(1)
-        for table, *only in ((QUEUED,), (HELD, _WAITING))
-    )
-    counts = _counting(QUEUED), _counting(HELD, _WAITING), _counting(HELD, HELD.c.parked)
+    layout, relay = layout_of(db), db.execute(_RELAY_NOW).first()
+    state, stalled_for = _flow(db, layout, relay)
+    counts = map(_counting, (layout.queued, layout.waiting, layout.parked))
     # In one statement, so that the figures agree with each other.
     now, queued, waiting, parked, *born = db.execute(
-        sa.select(NOW, *(each.scalar_subquery() for each in (*counts, *firsts)))
+        sa.select(NOW, *counts, *_births(layout.queued + layout.waiting))
     ).one()
     oldest = min(filter(None, born), default=None)
     return Status(
@@ -200,42 +241,44 @@ def status(db: sa.Connection) -> Status:
 
 
 def held(db: sa.Connection, parked: bool, limit: int) -> list[Parked]:
-    c = HELD.c
-    columns = (
-        c.id,
-        c.message_id,
-        c.name,
-        c.event_key,
-        sa.func.length(c.body),
-        c.created_at,
-        c.reason,
-    )
-    rows = db.execute(sa.select(*columns).where(c.parked == parked).order_by(c.id).limit(limit))
+    def listing(rows: Rows) -> sa.Select[Any]:
+        c = rows.table.c
+        size = sa.func.length(c.body)
+        return rows.first(
+            limit, c.id, c.message_id, c.name, c.event_key, size, c.created_at, c.reason
+        )
+
+    layout = layout_of(db)
+    found = _merged(db, list(map(listing, layout.parked if parked else layout.waiting)))
     return [
         Parked(row, id, name, key, size, _time(at), why)
-        for row, id, name, key, size, at, why in rows
+        for row, id, name, key, size, at, why in found[:limit]
     ]
 
 
-def _flow(db: sa.Connection, relay: Any) -> tuple[State, float]:
+def _flow(db: sa.Connection, layout: Layout, relay: Any) -> tuple[State, float]:
     if relay is None:  # made by a migration tool, and no relay has run
-        age = db.scalar(sa.select(NOW - QUEUED.c.created_at).order_by(QUEUED.c.id).limit(1))
-        return State.NO_RELAY, max(0, age or 0) / 1000
+        now, *born = db.execute(sa.select(NOW, *_births(layout.queued))).one()
+        return State.NO_RELAY, max(0, now - min(filter(None, born), default=now)) / 1000
     state = State(relay.state) if relay.lease_until >= relay.now else State.NO_RELAY
     return state, 0.0 if state in _FLOWING else max(0, relay.now - relay.flowed_at) / 1000
 
 
-def _count(
-    db: sa.Connection, table: sa.Table, *only: sa.ColumnElement[bool], limit: int | None = None
-) -> int:
-    return db.scalar(_counting(table, *only, limit=limit)) or 0
+def _births(parts: Sequence[Rows]) -> list[sa.ScalarSelect[Any]]:
+    return [each.first(1, each.table.c.created_at).scalar_subquery() for each in parts]
 
 
-def _counting(
-    table: sa.Table, *only: sa.ColumnElement[bool], limit: int | None = None
-) -> sa.Select[int]:
-    rows = sa.select(table.c.id).where(*only).limit(limit).subquery()
-    return sa.select(sa.func.count()).select_from(rows)
+def _count(db: sa.Connection, parts: Sequence[Rows], limit: int | None = None) -> int:
+    """``limit`` is for each part."""
+    return db.scalar(sa.select(_counting(parts, limit))) or 0
+
+
+def _counting(parts: Sequence[Rows], limit: int | None = None) -> sa.ColumnElement[int]:
+    each = (
+        sa.select(sa.func.count()).select_from(p.select().limit(limit).subquery()) for p in parts
+    )
+    total: sa.ColumnElement[int] = reduce(operator.add, (query.scalar_subquery() for query in each))
+    return total
 
 
 def _time(milliseconds: int) -> datetime:

@@ -1,6 +1,6 @@
 """The outbox's tables: a stored format. Times are milliseconds since 1970, by the database."""
 
-from typing import Any
+from typing import Any, TypedDict
 
 import sqlalchemy as sa
 
@@ -8,8 +8,24 @@ from moorline._database.clock import NOW
 from moorline._database.schema import BYTES, TABLE_OPTIONS, Schema, define_versions
 
 
+class Properties(TypedDict, total=False):
+    """Those of a message's that are stored in the column of this name."""
+
+    content_type: str | None
+    content_encoding: str | None
+    type: str | None
+    priority: int | None
+    correlation_id: str | None
+    reply_to: str | None
+
+
 def define_tables(metadata: sa.MetaData) -> None:
     """Add the outbox's tables to an application's metadata, for Alembic to create."""
+    _define_events(metadata)
+    _define_messages(metadata)
+
+
+def _define_events(metadata: sa.MetaData) -> None:
     define_versions(metadata)
     sa.Table(
         "moorline_outbox",
@@ -44,6 +60,25 @@ def define_tables(metadata: sa.MetaData) -> None:
     )
 
 
+def _define_messages(metadata: sa.MetaData) -> None:
+    """For all but JSON events, since a relay of 0.1.0 would send those wrongly."""
+    define_versions(metadata)
+    sa.Table(
+        "moorline_outbox_messages",
+        metadata,
+        # It is drawn from moorline_outbox's, so that rows of one key have an order across both.
+        sa.Column("id", sa.BigInteger, primary_key=True, autoincrement=False),
+        *_event_columns(),  # whose name is the routing key
+        sa.Column("exchange", sa.String(255), nullable=False),
+        sa.Column("properties", BYTES, nullable=False),  # JSON
+        sa.Column("parked", sa.Boolean),  # as in moorline_outbox_held, or null while it can go
+        sa.Column("reason", sa.Text),
+        sa.Index("moorline_outbox_messages_by_state", "parked", "id"),
+        sa.Index("moorline_outbox_messages_by_key", "event_key", "parked", "id"),
+        **TABLE_OPTIONS,
+    )
+
+
 def _event_columns() -> list[sa.Column[Any]]:
     return [
         sa.Column("message_id", sa.String(255), nullable=False),
@@ -56,7 +91,10 @@ def _event_columns() -> list[sa.Column[Any]]:
     ]
 
 
-SCHEMA = Schema("outbox", define_tables)
+SCHEMA = Schema("outbox", _define_events)
 QUEUED = SCHEMA.tables["moorline_outbox"]
 HELD = SCHEMA.tables["moorline_outbox_held"]
 RELAY = SCHEMA.tables["moorline_outbox_relay"]
+
+MESSAGES_SCHEMA = Schema("outbox messages", _define_messages)
+MESSAGES = MESSAGES_SCHEMA.tables["moorline_outbox_messages"]

@@ -4,8 +4,12 @@ import inspect
 from typing import Any
 
 from moorline._cli.asyncapi.schemas import Schema, Schemas, key
+from moorline._codecs import JSON, MessageCodec
+from moorline._codecs.plain import Bytes, Custom
 from moorline._core import versions
 from moorline._events import topology
+from moorline._events.format import EventFormat
+from moorline._events.subscription import Subscription, subscriptions
 from moorline._handling.service import EventHandler, Method, Service
 from moorline._handling.signature import Signature
 
@@ -18,8 +22,9 @@ def document(service: Service) -> dict[str, Any]:
     described = _Document(service)
     for method in (each for same_name in service.methods.values() for each in same_name):
         described.add_method(method)
-    for handler in service.handlers.values():
-        described.add_subscription(handler)
+    for subscription in subscriptions(service, EventFormat()):
+        for handler in subscription.handlers:
+            described.add_handler(subscription, handler)
     return {
         "asyncapi": "3.0.0",
         "info": {"title": service.name, "version": service.version},
@@ -69,26 +74,44 @@ class _Document:
             "x-idempotent": method.idempotent,
         }
 
-    def add_subscription(self, handler: EventHandler) -> None:
-        signature = handler.signature
-        parameter = next(iter(signature.converters), None)
-        payload = self.schemas.taken(signature.annotation(parameter) if parameter else Any)
+    def add_handler(self, subscription: Subscription, handler: EventHandler) -> None:
+        signature, payload = handler.signature, self._payload(handler)
+        operation = {"action": "receive", **_prose(signature), "x-queue": subscription.queue}
+        if subscription.foreign is not None:
+            name, queue = key(signature.name), {"name": subscription.queue}
+            binding = {"amqp": {"is": "queue", "queue": queue}}
+            channel = {"address": subscription.queue, "bindings": binding}
+            carried = self._carry(f"queues.{handler.name}", channel, name, payload, handler.codec)
+            self.operations[f"queue.{handler.name}.{name}"] = operation | carried
+            return
         exchange = {"name": topology.EXCHANGE.name, "type": "topic", "durable": True}
-        binding = {"amqp": {"is": "routingKey", "exchange": exchange}}
+        binding, name = {"amqp": {"is": "routingKey", "exchange": exchange}}, key(handler.name)
         for pattern in handler.patterns:
             channel = {"address": pattern, "bindings": binding}
-            self.operations[f"event.{key(handler.name)}.{key(pattern)}"] = {
-                "action": "receive",
-                **self._carry(f"events.{key(pattern)}", channel, key(handler.name), payload),
-                **_prose(signature),
-                "x-queue": topology.queue_name(self._service.name, handler),
-            }
+            carried = self._carry(f"events.{key(pattern)}", channel, name, payload, handler.codec)
+            self.operations[f"event.{name}.{key(pattern)}"] = operation | carried
+
+    def _payload(self, handler: EventHandler) -> Schema:
+        signature = handler.signature
+        if handler.codec.name == "celery":
+            parts = [{"type": "array"}, self._arguments(signature) | {"required": []}, {}]
+            return {"type": "array", "items": parts}
+        parameter = next(iter(signature.converters), None)
+        is_known = parameter and not isinstance(handler.codec, Bytes | Custom)
+        return self.schemas.taken(signature.annotation(parameter or "") if is_known else Any)
 
     def _carry(
-        self, id: str, channel: dict[str, Any], name: str, payload: Schema
+        self,
+        id: str,
+        channel: dict[str, Any],
+        name: str,
+        payload: Schema,
+        codec: MessageCodec = JSON,
     ) -> dict[str, Any]:
         messages = self.channels.setdefault(id, channel | {"messages": {}})["messages"]
         messages[name] = {"name": name, "payload": payload}
+        if codec.content_type != JSON.content_type:
+            messages[name]["contentType"] = codec.content_type
         where = f"#/channels/{id}"
         return {"channel": {"$ref": where}, "messages": [{"$ref": f"{where}/messages/{name}"}]}
 

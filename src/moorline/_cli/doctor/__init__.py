@@ -15,4 +15,7 @@ async def examine(settings: Settings, management: Sequence[str]) -> list[Finding
         found += await asyncio.to_thread(
             cluster.examine, management, endpoint, len(settings.url.hosts)
         )
+    else:
+        text = "policies, alarms, queues and connections were not checked"
+        found.append(Finding("warning", "management", text, "Give --management"))
     return found

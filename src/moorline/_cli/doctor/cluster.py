@@ -5,8 +5,9 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from moorline._broker import management
+from moorline._broker import declarations, management
 from moorline._cli.doctor.findings import Finding, about
+from moorline._cli.doctor.queues import of_policies
 from moorline._core.settings import Endpoint
 from moorline._transport.interface import Fault
 
@@ -17,16 +18,17 @@ HOARD = 20  # connections of one client
 _DEAD = "moorline.dead."
 _OWN = re.compile(r"reply_|.*_fanout_|moorline\.watch\.")  # of one process
 _UNCONSUMED = re.compile(  # by design
-    r"moorline\.((dead|retry|tally)\.|link\..*\.(record|lead)$)"
+    r"moorline\.((dead|delay|retry|tally)\.|link\..*\.(record|lead)$)"
 )
 
 
 def examine(urls: Sequence[str], endpoint: Endpoint, listed: int) -> list[Finding]:
     found: list[Finding] = []
+    api = management.Api(urls, endpoint)
 
     def get(*path: str) -> list[Row] | None:
         try:
-            return management.get(urls, endpoint, list[Row], *path)
+            return api.get(list[Row], *path)
         except Fault as fault:
             cure = (
                 "Check the credentials, that this is the management port, and that the user has "
@@ -42,7 +44,27 @@ def examine(urls: Sequence[str], endpoint: Endpoint, listed: int) -> list[Findin
     found += of_queues(queues, len(nodes or ()), get("exchanges", endpoint.vhost) or [])
     if (connections := get("connections")) is not None:
         found.append(of_connections(connections))
+    if nodes is not None:
+        try:
+            found += _of_policies(api.inventory())
+        except Fault as fault:
+            found.append(Finding("problem", "management", f"cannot read policies: {fault}"))
     return found
+
+
+def _of_policies(found: management.Inventory) -> Iterator[Finding]:
+    """With a queue of each kind that is declared only when it is first needed."""
+    ours = [each for each in found.queues if each.is_ours]
+    later = [declarations.dead_letters("SERVICE")]
+    retry = declarations.forwarding_to("") | {"x-message-ttl": 3_600_000}
+    later.append(declarations.quorum("moorline.retry.SERVICE.SUBSCRIPTION.DELAY", retry))
+    kinds = {_kind(each.name) for each in ours}
+    planned = [found.planned(each) for each in later if _kind(each.name) not in kinds]
+    return of_policies(ours + planned, found)
+
+
+def _kind(queue: str) -> tuple[str, ...]:
+    return tuple(queue.split(".")[:2])
 
 
 def of_nodes(nodes: list[Row], listed: int) -> Iterator[Finding]:
@@ -88,6 +110,7 @@ def of_queues(queues: list[Row], nodes: int, exchanges: list[Row]) -> Iterator[F
             for each in queues + exchanges
             if each["auto_delete"]
             and not each["name"].startswith(("moorline.marker.", "moorline.watch."))
+            and not (_is_own(each) and "alternate-exchange" in each["arguments"])  # a name's lease
         ),
         *("warning", "auto-delete", "auto-delete queues or exchanges"),
         "Their clean-up races with clients that reconnect. Use durable ones, with x-expires",

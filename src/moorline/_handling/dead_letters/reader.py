@@ -18,12 +18,12 @@ from typing import IO
 
 from msgspec.structs import replace
 
+from moorline._broker.lock import locked
 from moorline._broker.outgoing import Destination
 from moorline._broker.session import Session
 from moorline._core.waiting import CLOSE_TIMEOUT, OPERATION_TIMEOUT, at_most
 from moorline._errors import InvalidMessage, MoorlineError, NotSent, TooLarge
 from moorline._handling.dead_letters import letter
-from moorline._handling.dead_letters.lock import locked
 from moorline._handling.dead_letters.order import Entry, Held, Place, arrange, places
 from moorline._transport.interface import Connection, Delivery, Fault, Message, QueueState, Receiver
 

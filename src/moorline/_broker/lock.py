@@ -1,4 +1,4 @@
-"""Readers of one queue take turns: whoever is the only consumer of its lock queue may read.
+"""Processes take turns: whoever is the only consumer of a lock's queue holds the lock.
 
 Quorum queues ignore a request to be their exclusive consumer, and choosing a single active one
 needs a publish, which an alarm would stop. The lock ends with its holder's connection.
@@ -34,9 +34,9 @@ async def locked(connection: Connection, queue: str, timeout: float) -> AsyncIte
     now = asyncio.get_running_loop().time
     deadline, pause, holder = now() + timeout, _FIRST_PAUSE, None
     with suppress(Refused):
-        while (holder := await _try_lock(connection, lock)) is None:
+        while connection.manages and (holder := await _try_lock(connection, lock)) is None:
             if now() > deadline:
-                raise NotSentTimeout(f"somebody else has been reading {queue!r} for {timeout:g} s")
+                raise NotSentTimeout(f"somebody else has been using {queue!r} for {timeout:g} s")
             await asyncio.sleep(random.uniform(0, pause))
             pause = min(2 * pause, _LONGEST_PAUSE)
     try:

@@ -1,7 +1,7 @@
 """What a received message must be before its body is parsed."""
 
+from moorline._codecs.compression import expanded
 from moorline._errors import MissingExtra
-from moorline._handling.compression import expanded
 from moorline._json import Malformed
 from moorline._transport.interface import VALUE_BODY, Delivery, Message
 
@@ -13,8 +13,8 @@ def check_readable(delivery: Delivery, max_size: int) -> None:
         raise Malformed(f"it takes {size} bytes, and the worker's max_message_size is {max_size}")
 
 
-def json_of(message: Message, max_size: int) -> bytes:
-    """The body as JSON, also when it is compressed or a JMS client sent it as a value."""
+def body_of(message: Message, max_size: int) -> bytes:
+    """What it holds, also when it is compressed. A JMS client's map or list is given as JSON."""
     if message.type != VALUE_BODY or not message.body.startswith(b"\0"):
         return (
             message.body if message.content_encoding is None else expanded(message, max_size).body

@@ -1,0 +1,65 @@
+"""All that a service needs on the broker and shares with others, whenever it would declare it."""
+
+from collections.abc import Iterable, Iterator
+
+from moorline._broker import delays
+from moorline._broker.queue_spec import QueueSpec
+from moorline._events.format import EventFormat
+from moorline._events.subscription import Subscription, subscriptions
+from moorline._handling import presence, quarantine
+from moorline._handling.service import Service
+from moorline._rpc.format import RpcFormat, routing_key
+from moorline._transport.interface import Topology
+
+
+def topology_of(
+    service: Service, servers: Iterable[str], rpc_format: RpcFormat, event_format: EventFormat
+) -> Topology:
+    """A foreign queue is in it as a passive one."""
+    parts = [presence.source_for(service.name).topology]
+    if service.methods:
+        parts += _of_methods(service, servers, rpc_format)
+    if service.event_handlers:
+        parts.append(_quarantine(service, None))
+    for subscription in subscriptions(service, event_format):
+        parts += _of_subscription(subscription)
+    return merged(parts)
+
+
+def merged(parts: Iterable[Topology]) -> Topology:
+    parts = list(parts)
+    return Topology(
+        tuple({each.name: each for part in parts for each in part.exchanges}.values()),
+        tuple({each.name: each for part in parts for each in part.queues}.values()),
+        tuple({repr(each): each for part in parts for each in part.bindings}.values()),
+    )
+
+
+def _of_methods(
+    service: Service, servers: Iterable[str], rpc_format: RpcFormat
+) -> Iterator[Topology]:
+    yield rpc_format.broadcast_destination(service.name).topology or Topology()
+    for server in (None, *servers):
+        yield _timed(rpc_format.requests(service.name, server), service.limits.consumer_timeout)
+        if service.has_idempotent_methods:
+            yield _quarantine(service, server)
+
+
+def _of_subscription(subscription: Subscription) -> Iterator[Topology]:
+    first = subscription.handlers[0]
+    yield _timed(subscription.own, first.limits.consumer_timeout)
+    waits = sorted({wait for each in subscription.handlers for wait in each.retry.delays})
+    yield Topology(queues=tuple(map(subscription.retry_queue, waits)))
+    if subscription.foreign is not None:
+        yield subscription.foreign.topology
+    if first.codec.name == "celery":
+        yield delays.topology(delays.LEVELS, subscription.own.queue)
+
+
+def _quarantine(service: Service, server: str | None) -> Topology:
+    source = quarantine.source_for(service.name, routing_key(service.name, server))
+    return _timed(source, service.longest_consumer_timeout)
+
+
+def _timed(source: QueueSpec, timeout: float | None) -> Topology:
+    return (source.with_consumer_timeout(timeout) if timeout else source).topology

@@ -1,0 +1,1 @@
+"""What a service needs on the broker, against what is there."""

@@ -1,0 +1,91 @@
+"""Crashes of workers and of nodes, on queues that moorline has not declared."""
+
+import asyncio
+import json
+
+import msgspec
+import pytest
+
+import moorline
+from moorline._transport.interface import Queue
+from moorline.testing import eventually
+from tests.support.logins import operator_fixture  # noqa: F401
+from tests.support.raw import Raw
+from tests.support.tools import waiting_dead
+
+CLASSIC = {"x-queue-type": "classic", "x-max-priority": 5}
+
+
+@pytest.mark.each_broker
+@pytest.mark.parametrize(
+    "service", ["legacy", pytest.param("legacy_in_order", marks=pytest.mark.slow)]
+)
+async def test_a_classic_queues_poison_is_found_though_it_counts_no_deliveries(
+    bus, raw, processes, service
+):
+    await raw.declare(Queue("legacy", CLASSIC))
+    for n in range(-1, 10):
+        await bus.send(n, queue="legacy")
+    for _ in range(12):
+        worker = processes.launch(service)
+
+        async def ended(worker=worker):
+            return worker.poll() is not None or await raw.holds("moorline.dead.s", ready=1)
+
+        await eventually(ended)
+        if worker.poll() is None:
+            break
+    [letter] = await waiting_dead(bus, "s", 1)
+    assert (letter.body, letter.queue) == (b"-1", "legacy")
+    assert "each time its worker died" in letter.error
+    await eventually(lambda: set(processes.noted("handled")) == set(range(10)))
+    if service == "legacy_in_order":
+        assert processes.noted("handled") == list(range(10))
+
+
+@pytest.mark.own_cluster
+@pytest.mark.each_broker
+@pytest.mark.slow
+async def test_nothing_is_lost_through_a_kill_of_a_classic_queues_own_node(
+    cluster, operator, connect
+):
+    """The service may not configure either queue. Each tenth message fails once."""
+    home = cluster.nodes[1]
+    owner = Raw(cluster.url_for(home.address, vhost=operator.vhost))
+    await owner.declare(Queue("in", CLASSIC), Queue("out", CLASSIC))
+    numbers = range(3000)
+    for priority in range(3):
+        bodies = (msgspec.msgpack.encode({"n": n}) for n in numbers[priority::3])
+        await owner.publish(
+            "", "in", *bodies, priority=priority, content_type="application/msgpack"
+        )
+    service = moorline.Service("s")
+
+    @service.consume("in", codec="msgpack", retry=moorline.Retry(attempts=100, delay=0.5, factor=1))
+    async def forward(order: dict[str, int], context: moorline.Context):
+        assert order["n"] % 10 or context.attempt > 1, "on purpose"
+        await context.bus.send(order, queue="out")
+        await asyncio.sleep(0.1)
+
+    ours = r"moorline\..*"
+    bus = await connect(operator.login(ours, rf"^({ours}|amq\.default)$", rf"^({ours}|in)$"))
+    arrived = []
+
+    async def all_arrived():
+        async with owner.connection() as connection:
+            receiver = await connection.receiver("out")
+            while delivery := await receiver.get():
+                arrived.append(json.loads(delivery.message.body)["n"])
+                receiver.ack(delivery.tag)
+            await receiver.close()
+        return set(arrived) == set(numbers)
+
+    async with bus.serve(service):
+        await eventually(lambda: bus.health().counters.handled > 500)
+        home.kill()
+        await eventually(lambda: not bus.health())
+        await asyncio.to_thread(home.start)
+        await eventually(all_arrived, 120)
+        await eventually(bus.health)
+        assert await bus.dead_letters("s").count() == 0
+    print(f"{len(arrived) - len(numbers)} copies;", bus.health().counters)
