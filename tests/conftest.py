@@ -3,6 +3,7 @@ import functools
 import gc
 import logging
 import os
+import re
 import signal
 from contextlib import AsyncExitStack, ExitStack
 
@@ -35,13 +36,15 @@ REFUSE_DEPRECATED = bool(os.environ.get("REFUSE_DEPRECATED"))
 BROKER_MESSAGE_LIMIT = 4 * 1024 * 1024
 
 
-def on_rabbitmq4():
+def rabbitmq_version():
     """With no broker at all, the tests that need one are kept, and fail."""
     try:
-        home = find_server(None).resolve().parents[1]
+        server = find_server(None).resolve()
     except moorline.ConfigError:
-        return True
-    return not any(home.glob("plugins/rabbit-3.*"))
+        return 4, 2
+    patterns = "plugins/rabbit-[0-9]*", "*/**/plugins/rabbit-[0-9]*"
+    found = (each for pattern in patterns for each in server.parents[1].glob(pattern))
+    return tuple(map(int, re.findall(r"\d+", next(found).name)[:2]))
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -53,7 +56,12 @@ def pytest_collection_modifyitems(config, items):
             item.add_marker(pytest.mark.xdist_group(costly))  # so that one process sets it up
         if item.get_closest_marker("amqp10"):
             item.add_marker("rabbitmq4")
-    ruled_out = {"transient_queues": REFUSE_DEPRECATED, "rabbitmq4": not on_rabbitmq4()}
+    version = rabbitmq_version()
+    ruled_out = {
+        "transient_queues": REFUSE_DEPRECATED,
+        "rabbitmq4": version < (4, 0),
+        "rabbitmq43": version < (4, 3),
+    }
     for mark, unwanted in ruled_out.items():
         left_out = [item for item in items if unwanted and item.get_closest_marker(mark)]
         config.hook.pytest_deselected(items=left_out)

@@ -138,3 +138,26 @@ def test_a_relay_sends_the_other_versions_rows_and_hands_over_to_it(pair, broker
     first.stop_relay()
     relay_from(first, "4", "5", "6")
     wait_for(lambda: not first.outbox("status")["backlog"])
+
+
+@on_postgresql
+def test_an_old_relay_leaves_new_kinds_of_row_to_a_new_one(old, new, broker, database):
+    old, new = old.connect(broker.url), new.connect(broker.url)
+    for app in (old, new):
+        app.open_outbox(database.url)
+    broker.channel.exchange_declare("moorline.events", "topic", durable=True)
+    events, theirs = broker.add_queue("test.events", "moorline.events", "#"), "test.theirs"
+    broker.add_queue(theirs)
+    old.relay()
+    new.outbox("send", "1", queue=theirs)
+    new.outbox("add", "order.placed", "2", codec="text")
+    old.outbox("add", "order.placed", "3")
+    assert broker.take(events)["body"] == '"3"'
+    wait_for(lambda: not old.outbox("status")["backlog"])
+    assert new.outbox("status")["backlog"] == 2
+
+    new.relay()
+    assert (broker.take(theirs)["body"], broker.take(events)["body"]) == ('"1"', "2")
+    old.outbox("add", "order.placed", "4")
+    assert broker.take(events)["body"] == '"4"'
+    wait_for(lambda: (old.relay_state(), new.outbox("status")["backlog"]) == ("standby", 0))

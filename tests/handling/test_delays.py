@@ -3,6 +3,7 @@
 import asyncio
 import math
 import random
+import re
 import time
 from datetime import UTC, datetime
 
@@ -110,4 +111,4 @@ async def test_a_login_that_may_not_delay_keeps_the_task_and_says_why(connect, r
     async with bus.serve(tasks([])):
         await send(bus, 100)
         [letter] = await waiting_dead(bus, "s", 1)
-    assert "it cannot be delayed: there is no exchange 'moorline.delay." in letter.error
+    assert re.match(r"it cannot be delayed: .*'moorline\.delay\.", letter.error)

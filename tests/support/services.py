@@ -149,3 +149,28 @@ def _consuming(concurrency):
 
 
 legacy, legacy_in_order = _consuming(8), _consuming(1)
+
+
+everything = moorline.Service("s")
+
+
+@everything.method(idempotent=True)
+async def relay(n: int, context: moorline.Context) -> int:
+    await context.bus.publish("order.placed", n, require_subscriber=True)
+    await context.bus.send(n, exchange="theirs")
+    return await context.bus.client("shop").call("once", n=n)
+
+
+@everything.method
+def reload() -> None:
+    note("reloaded", True)
+
+
+@everything.on("order.*", retry=moorline.Retry(attempts=3, delay=0.05))
+def refuse(context: moorline.Context) -> None:
+    raise ValueError(f"on purpose, in attempt {context.attempt}")
+
+
+@everything.consume("legacy", "task", codec="celery", retry=moorline.Retry(attempts=1))
+def task(n: int) -> None:
+    note("task", n)

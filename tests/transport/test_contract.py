@@ -20,7 +20,7 @@ from moorline._transport.interface import (
     Topology,
 )
 from moorline.testing import eventually
-from tests.conftest import on_rabbitmq4
+from tests.conftest import rabbitmq_version
 from tests.support.matrix import AMQP10, any_url  # noqa: F401
 from tests.support.raw import dial, send
 
@@ -190,7 +190,7 @@ async def test_the_consumer_of_higher_priority_goes_first(connection):
 async def test_deleting_a_queue_ends_its_receiver(connection):
     """RabbitMQ 3.10 does not always tell a quorum queue's consumer: the reconciler finds out."""
     await connection.declare(Topology(queues=(Queue("classic"),)))
-    for queue in ("classic", "q") if on_rabbitmq4() else ("classic",):
+    for queue in ("classic", "q") if rabbitmq_version() >= (4, 0) else ("classic",):
         receiver, _ = await consume(connection, queue=queue)
         await connection.delete(queue)
         assert "cancelled" in str(await asyncio.wait_for(receiver.closed, 30))

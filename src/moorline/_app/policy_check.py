@@ -75,5 +75,4 @@ class PolicyCheck:
 
 def _needs_renewing(queue: QueueInfo) -> bool:
     harms = policies.harms(queue.arguments, queue.definition)
-    unconsumed = "x-message-ttl" in queue.arguments or queue.name.startswith("moorline.dead.")
-    return unconsumed and "expires" in harms and "delivery-limit" not in harms
+    return queue.is_unconsumed and "expires" in harms and "delivery-limit" not in harms

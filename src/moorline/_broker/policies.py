@@ -41,6 +41,11 @@ class QueueInfo(msgspec.Struct):
         return dict(self.effective_policy_definition or {})
 
     @property
+    def is_unconsumed(self) -> bool:
+        """Of one of ours: whether it has no consumer by design."""
+        return "x-message-ttl" in self.arguments or self.name.startswith("moorline.dead.")
+
+    @property
     def is_ours(self) -> bool:
         return self.arguments.get("x-delivery-limit") == NO_DELIVERY_LIMIT
 

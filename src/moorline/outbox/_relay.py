@@ -181,7 +181,7 @@ class Relay:
 
         def worthwhile() -> bool:
             finished = len(sender.confirmed) + len(sender.set_aside)
-            return (
+            return sender.over or (
                 finished >= BATCH or (finished > 0 and not sender.in_flight) if more else self._news
             )
 

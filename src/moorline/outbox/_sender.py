@@ -139,7 +139,7 @@ class OutboxSender(OrderedPublisher[Row]):
                 self._later("probes", self._probe)
 
         for row in self.unroutable.values():
-            if row not in self._outgoing:
+            if row not in self._outgoing and not self.over:
                 self._publish(row, partial(done, row))
 
     def _start_over(self) -> None:

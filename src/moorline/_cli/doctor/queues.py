@@ -34,7 +34,7 @@ def of_policies(queues: Sequence[QueueInfo], found: Inventory) -> Iterator[Findi
         yield Finding("ok", "policies", "no policy that breaks a guarantee")
     # As an argument, it would keep a process of 0.1.0 from declaring the same queue.
     shared = [each for each in queues if each.is_ours and "x-expires" not in each.arguments]
-    slow = [each for each in shared if _LOST_CONSUMER not in each.definition]
+    slow = [q for q in shared if _LOST_CONSUMER not in q.definition and not q.is_unconsumed]
     if slow and not harms and found.version >= (4, 3):
         priority = 1 + max((each.priority for each in found.policies), default=0)
         definition = slow[0].definition | {_LOST_CONSUMER: DISCONNECTED_TIMEOUT}
