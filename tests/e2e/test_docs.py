@@ -109,4 +109,7 @@ def test_the_quickstart_runs_on_a_real_broker(url):
 def test_links_lead_to_a_page_and_heading(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
         headings = re.findall(r"^#+ (.*)", (page.parent / (path or page.name)).read_text(), re.M)
-        assert anchor in ["", *(heading.lower().replace(" ", "-") for heading in headings)]
+        assert anchor in [
+            "",
+            *(re.sub(r"[.,]", "", heading.lower()).replace(" ", "-") for heading in headings),
+        ]

@@ -7,6 +7,7 @@ connection is posted to that connection's loop.
 
 import asyncio
 import math
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from copy import deepcopy
@@ -21,10 +22,12 @@ from moorline._transport.interface import (
     ConsumerOptions,
     Deliver,
     Delivery,
+    Exchange,
     Fault,
     Message,
     NotFound,
     Outcome,
+    Queue,
     QueueState,
     Topology,
 )
@@ -44,6 +47,13 @@ class MemoryBroker:
         fork.check()
         if _brokers.setdefault(name, self) is not self:
             raise ConfigError(f"{self.url} is in use already")
+
+    def add_queue(self, name: str, exchange: str | None = None, pattern: str = "#") -> None:
+        """A queue as another program would make it, with a topic ``exchange`` if one is given."""
+        exchanges = () if exchange is None else (Exchange(exchange, "topic"),)
+        bindings = tuple(Binding(each.name, name, pattern) for each in exchanges)
+        with self._state.lock:
+            self._state.declare(Topology(exchanges, (Queue(name),), bindings), time.monotonic())
 
     def disconnect(self) -> None:
         """Drop every connection, as a dying node does. Queues and messages stay."""

@@ -68,6 +68,7 @@ class Cluster:
         self._erlang_flags = erlang_flags
         self._cleanup = ExitStack()
         self._cut_off: Node | None = None
+        self._folder, self._env = Path(), dict[str, str]()
 
     def __enter__(self) -> Self:
         try:
@@ -133,6 +134,17 @@ class Cluster:
         self.nodes[0].start()
         self.start()
 
+    def add_node(self) -> Node:
+        """One more, which joins through the last of the original nodes when it is started."""
+        name = f"node{len(self.nodes) + 1}"
+        node = Node(f"{name}@localhost", self._server, self._folder / name, self._env)
+        self._cleanup.callback(node.close)
+        self.nodes.append(node)
+        node.folder.mkdir()
+        lines = (f"{key} = {value}\n" for key, value in self._settings(node).items())
+        (node.folder / "rabbitmq.conf").write_text("".join(lines))
+        return node
+
     def add_vhost(self, **settings: object) -> str:
         """Create a virtual host with a new name, and return the name."""
         name = f"test-{secrets.token_hex(4)}"
@@ -187,18 +199,14 @@ class Cluster:
         if shutil.which("epmd", path=env["PATH"]) is None:
             raise ConfigError("Erlang's epmd is neither beside rabbitmq-server nor on PATH")
         self._cleanup.callback(Process(["epmd"], env, folder / "epmd.log").kill)
-        self.nodes = []
-        for number in range(1, self._size + 1):
-            node = Node(f"node{number}@localhost", self._server, folder / f"node{number}", env)
-            self._cleanup.callback(node.close)
-            self.nodes.append(node)
-            node.folder.mkdir()
-            lines = (f"{key} = {value}\n" for key, value in self._settings(node).items())
-            (node.folder / "rabbitmq.conf").write_text("".join(lines))
+        self.nodes, self._folder, self._env = [], folder, env
+        for _ in range(self._size):
+            self.add_node()
 
     def _settings(self, node: Node) -> dict[str, object]:
-        # A 4.x node waits 100 s for a listed peer that is down, so list the first and itself.
-        peers = dict.fromkeys((self.nodes[0].name, node.name))
+        # A 4.x node waits 100 s for a listed peer that is down, so list one other and itself.
+        seed = self.nodes[0 if len(self.nodes) <= self._size else self._size - 1]
+        peers = dict.fromkeys((seed.name, node.name))
         return {
             "cluster_name": node.folder.parent.name,
             "listeners.tcp.1": f"{LOOPBACK}:{node.port}",

@@ -205,17 +205,17 @@ class Node:
         self.kill()
         shutil.rmtree(self.folder / "data", ignore_errors=True)
 
-    def ctl(self, *arguments: str) -> str:
-        """Run rabbitmqctl against this node and return what it printed."""
+    def ctl(self, *arguments: str, tool: str = "rabbitmqctl") -> str:
+        """Run rabbitmqctl, or another such tool, on this node and return what it printed."""
         done = subprocess.run(
-            [self._server.with_name("rabbitmqctl"), "--node", self.name, "--quiet", *arguments],
+            [self._server.with_name(tool), "--node", self.name, "--quiet", *arguments],
             env=self._env,
             capture_output=True,
             text=True,
             timeout=BOOT_TIMEOUT,
         )
         if done.returncode:
-            raise ClusterError(f"rabbitmqctl {arguments[0]} failed: {done.stderr}{done.stdout}")
+            raise ClusterError(f"{tool} {arguments[0]} failed: {done.stderr}{done.stdout}")
         return done.stdout
 
     def close(self) -> None:
