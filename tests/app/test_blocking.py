@@ -31,7 +31,7 @@ def test_it_has_the_same_names_and_parameters(name):
         for each in inspect.signature(method).parameters.values():
             if each.name == "options":
                 yield from get_type_hints(get_args(get_type_hints(method)["options"])[0])
-            elif each.kind is each.KEYWORD_ONLY and method.__name__ == "publish":
+            elif each.kind is each.KEYWORD_ONLY and method.__name__ in ("publish", "send"):
                 yield each.name
             else:
                 yield each.name, each.kind, each.default

@@ -4,14 +4,14 @@ import random
 import threading
 import time
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 
 import pytest
 
 import moorline
 from moorline._broker import declarations
-from moorline._events import topology
+from moorline._handling.acknowledger import queue_destination
 from moorline._transport.interface import Binding, Exchange
 from moorline.testing import eventually
 from tests.support.matrix import any_url, everywhere, sized  # noqa: F401
@@ -136,11 +136,11 @@ async def test_a_retry_leaves_a_queue_that_lacks_its_ttl_and_then_no_longer_expi
 ):
     """A new queue is like that for a moment on RabbitMQ 3.10."""
 
-    def without_ttl(*arguments, retry_queue=topology.retry_queue):
-        del (queue := retry_queue(*arguments)).arguments["x-message-ttl"]
-        return queue
+    def without_ttl(queue):
+        arguments = {k: v for k, v in queue.arguments.items() if k != "x-message-ttl"}
+        return queue_destination(replace(queue, arguments=arguments))
 
-    monkeypatch.setattr(topology, "retry_queue", without_ttl)
+    monkeypatch.setattr("moorline._events.processor.queue_destination", without_ttl)
     runs = []
 
     @service.on("e", concurrency=1, prefetch=1, retry=moorline.Retry(delay=0.3))

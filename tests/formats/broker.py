@@ -69,6 +69,7 @@ class Broker:
         }.items():
             for each in definitions[kind]:
                 if not each["name"].startswith("test."):
+                    each.setdefault("internal", False)  # RabbitMQ 4.3 leaves it out
                     found[kind][without_ids(each["name"])] = {key: each[key] for key in fields}
         for each in definitions["bindings"]:
             if not (target := without_ids(each["destination"])).startswith("test."):

@@ -43,7 +43,7 @@ def transport():
 def limit(transport, request):
     """Makes the broker drop a message of any queue after 20 deliveries."""
     if transport == "memory":
-        request.getfixturevalue("monkeypatch").setattr(declarations, "_NO_DELIVERY_LIMIT", 20)
+        request.getfixturevalue("monkeypatch").setattr(declarations, "NO_DELIVERY_LIMIT", 20)
     else:
         policy = {"pattern": "", "apply-to": "queues", "definition": {"delivery-limit": 20}}
         vhost = request.getfixturevalue("moorline_vhost")
@@ -198,7 +198,7 @@ async def test_a_letter_that_comes_during_a_rewrite_is_listed_last(dead, raw, mo
 
 @pytest.mark.parametrize("limited", [True, False])
 async def test_a_letter_whose_headers_cannot_be_copied_is_kept(bus, raw, monkeypatch, limited):
-    monkeypatch.setattr(declarations, "_NO_DELIVERY_LIMIT", 20 if limited else 1000)
+    monkeypatch.setattr(declarations, "NO_DELIVERY_LIMIT", 20 if limited else 1000)
     await raw.declare(declarations.dead_letters("s"))
     await bury(raw, 0)
     await bury(raw, 1, odd=True)
