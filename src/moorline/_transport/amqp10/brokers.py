@@ -5,8 +5,9 @@ from abc import ABC, abstractmethod
 
 from msgspec.structs import replace
 
-from moorline._transport.amqp10.channel import Channel, Node, symbols
+from moorline._transport.amqp10.channel import Channel, Node
 from moorline._transport.amqp10.stream import Stream
+from moorline._transport.amqp10.values import symbols
 from moorline._transport.interface import (
     Binding,
     Fault,

@@ -9,6 +9,7 @@ import proton
 
 from moorline._core.waiting import Condition
 from moorline._transport.amqp10.stream import Stream
+from moorline._transport.amqp10.values import symbols
 from moorline._transport.interface import Fault
 
 
@@ -124,11 +125,6 @@ def capabilities_of(sender: Any) -> Sequence[str]:
     data = sender.remote_target.capabilities
     data.rewind()
     return symbols(data.get_object() if data.next() else None)
-
-
-def symbols(field: Any) -> Sequence[str]:
-    """A field that can hold several symbols may hold one bare."""
-    return [field] if isinstance(field, str) else list(field or ())
 
 
 def transmit(link: Any, payload: bytes) -> Any:

@@ -2,10 +2,7 @@
 
 from typing import Any
 
-from proton import SASL
-
-from moorline._core.settings import Endpoint
-from moorline._transport import rabbitmq, sockets
+from moorline._transport import rabbitmq
 from moorline._transport.interface import (
     Cancelled,
     Fault,
@@ -40,20 +37,3 @@ def from_condition(condition: Any) -> Fault:
             return Refused(text, rabbitmq.VHOST_CURE)
         return rabbitmq.refusal(text, name == "amqp:unauthorized-access")
     return _KINDS.get(name, Fault)(text)
-
-
-def from_transport(engine: Any, endpoint: Endpoint, opened: bool) -> Fault:
-    """For a failure that Proton's engine reports, and no broker explained."""
-    name, text = engine.condition.name, str(engine.condition.description)
-    if not opened and name == "amqp:unauthorized-access":
-        if engine.sasl().mech is None:
-            wanted = endpoint.mechanism.upper()
-            return Refused(f"it does not offer {wanted} login", "Check auth_mechanism")
-        if engine.sasl().outcome != SASL.TEMP:
-            return sockets.login_refused(endpoint)
-    if not opened and "header mismatch" in text:
-        return Refused(
-            "it does not answer in AMQP 1.0",
-            "Check the port, and amqp10:// or amqp10s://. For RabbitMQ 3, use amqp://",
-        )
-    return Fault(text)

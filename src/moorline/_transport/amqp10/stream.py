@@ -2,7 +2,8 @@
 
 The engine does no I/O. Bytes that arrive are pushed into it, and the events that it makes of them
 are handed to whoever owns the link. Anybody who changes an endpoint calls ``touch()``, and what
-that produced is written once in that turn of the loop. asyncio does the TLS.
+that produced is written once in that turn of the loop. asyncio does the TLS, and the engine
+hears and says nothing until the login has succeeded.
 """
 
 import asyncio
@@ -15,7 +16,8 @@ from proton import Event
 from moorline._core.ids import new_id
 from moorline._core.settings import Endpoint
 from moorline._transport import rabbitmq, sockets
-from moorline._transport.amqp10.faults import from_condition, from_transport
+from moorline._transport.amqp10.faults import from_condition
+from moorline._transport.amqp10.sasl import HEADER, Sasl
 from moorline._transport.amqp10.sessions import Sessions
 from moorline._transport.interface import Fault, Refused
 
@@ -48,6 +50,7 @@ class Stream(asyncio.Protocol):
         self.names = map(str, itertools.count())
         self._endpoint = endpoint
         self._socket: asyncio.Transport | None = None
+        self._sasl = Sasl(endpoint)
         self._touched = False
         self._watchdog = sockets.Watchdog(endpoint.heartbeat, self.abort)
         self._ticker: asyncio.TimerHandle | None = None
@@ -56,16 +59,11 @@ class Stream(asyncio.Protocol):
         connection.container = f"{endpoint.label} {new_id()[:8]}"
         connection.hostname = hostname
         connection.properties = {"product": "moorline", "connection_name": endpoint.label}
-        if endpoint.login:
-            connection.user, connection.password = endpoint.login
         self._sessions = Sessions(connection)
         self._events = proton.Collector()
         connection.collect(self._events)
         self._engine = proton.Transport()
         self._engine.idle_timeout = 2 * endpoint.heartbeat  # it asks the broker for half of this
-        sasl = self._engine.sasl()
-        sasl.allow_insecure_mechs = True  # it cannot know of the TLS beneath it
-        sasl.allowed_mechs(endpoint.mechanism.upper())
         self._engine.bind(connection)
         connection.open()
 
@@ -107,18 +105,21 @@ class Stream(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._socket = cast(asyncio.Transport, transport)
         sockets.own(self, transport)
-        self.touch()
+        self._socket.write(HEADER)
 
     def data_received(self, data: bytes) -> None:
         self._watchdog.silent_checks = 0
         self.touch()
-        rest = memoryview(data)
         try:
+            if not self._sasl.succeeded and self._socket is not None:
+                self._socket.write(self._sasl.feed(data))
+                data = self._sasl.unread if self._sasl.succeeded else b""
+            rest = memoryview(data)
             while rest and (room := self._engine.capacity()) > 0:
                 self._engine.push(rest[:room])
                 rest = rest[room:]
             self._dispatch()
-        except Exception as error:  # the engine is in an unknown state
+        except Exception as error:  # the login failed, or the engine is in an unknown state
             self.abort(error)
 
     def connection_lost(self, exc: Exception | None) -> None:
@@ -127,11 +128,9 @@ class Stream(asyncio.Protocol):
         self._watchdog.stop()
         if self._ticker is not None:
             self._ticker.cancel()
-        sasl = self._engine.sasl()
-        if sasl.mech is not None and sasl.outcome is None:
+        if self._sasl.awaits_outcome:
             self.reason = self.reason or sockets.login_too_long(self._endpoint.login)
-        let_in = sasl.outcome == proton.SASL.OK
-        if let_in and not self.opened.done() and self._endpoint.vhost != "/":
+        if self._sasl.succeeded and not self.opened.done() and self._endpoint.vhost != "/":
             # That is all that RabbitMQ says about a virtual host that it does not have.
             self.reason = self.reason or Refused("it hung up after the login", rabbitmq.VHOST_CURE)
         reason = self.reason = self.reason or exc or Fault("the other side closed the connection")
@@ -142,7 +141,7 @@ class Stream(asyncio.Protocol):
 
     def _flush(self) -> None:
         self._touched = False
-        if self._socket is None or self._socket.is_closing():
+        if self._socket is None or self._socket.is_closing() or not self._sasl.succeeded:
             return
         self._sessions.free_unused()
         parts = []
@@ -179,7 +178,7 @@ class Stream(asyncio.Protocol):
             elif kind is Event.CONNECTION_REMOTE_CLOSE:
                 self.abort(from_condition(self.connection.remote_condition))
             elif kind is Event.TRANSPORT_ERROR:
-                self.abort(from_transport(self._engine, self._endpoint, self.opened.done()))
+                self.abort(Fault(str(self._engine.condition.description)))
 
     def _on_opened(self) -> None:
         # To refuse a connection, a broker must first open it, and says so with this property.

@@ -1,6 +1,6 @@
 """AMQP 1.0's typed values as Python's plain ones, and back."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
@@ -56,6 +56,11 @@ def write_sections(*sections: tuple[int, Any]) -> bytes:
     for code, value in sections:
         data.put_object(proton.Described(proton.ulong(code), value))
     return bytes(data.encode())
+
+
+def symbols(field: Any) -> Sequence[str]:
+    """A field that can hold several symbols may hold one bare."""
+    return [field] if isinstance(field, str) else list(field or ())
 
 
 def plain(value: Any) -> Any:
