@@ -5,12 +5,13 @@ import random
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Generic
 
 from moorline._broker import hooks
 from moorline._broker.backoff import delay
-from moorline._broker.outgoing import Destination, Outgoing, cause_of
 from moorline._broker.publisher import Publisher
+from moorline._broker.outgoing import Destination, OnStop, Outgoing, cause_of
 from moorline._broker.send_window import Row, SendWindow
 from moorline._broker.session import Session
 from moorline._errors import (
@@ -29,7 +30,7 @@ class OrderedPublisher(ABC, Generic[Row]):
     def __init__(self, session: Session, destination: Destination, max_pause: float) -> None:
         self.stopped = False  # by a failure, until a later row has its outcome
         self._session = session
-        self._destination = destination
+        self._destination = replace(destination, on_stop=OnStop.OUTLAST, ordered=True)
         self._max_pause = max_pause
         self._window: SendWindow[Row] = SendWindow()
         self._outgoing: dict[Row, Outgoing] = {}

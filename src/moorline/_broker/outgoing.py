@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from enum import Enum, auto
 
 from moorline._errors import (
     ConfigError,
@@ -25,6 +26,14 @@ from moorline._transport.interface import (
 )
 
 
+class OnStop(Enum):
+    """What becomes of a message whose route the broker has stopped."""
+
+    WAIT = auto()  # until its deadline
+    OUTLAST = auto()  # once written it has no deadline, at which its owner would only repeat it
+    GIVE_UP = auto()  # at once, since others wait behind its owner
+
+
 @dataclass(frozen=True, slots=True)
 class Destination:
     """A kind of destination. Each has its own channel, so one's trouble holds up no other."""
@@ -44,6 +53,9 @@ class Destination:
     #: is pinged first. While recovering, a new channel first carries what this makes of one: a
     #: message for the same queue that means nothing.
     trial: Callable[[Message], Message] | None = None
+    on_stop: OnStop = OnStop.WAIT
+    ordered: bool = False  # its messages are one route, and none goes past another
+    vital: bool = True  # a stopped route shows in health
 
     @property
     def exchange(self) -> str:
@@ -104,6 +116,11 @@ def timed_out(message: Message, written: bool, why: str) -> MoorlineError:
     if written:
         return OutcomeUnknownTimeout(f"{_label(message)} was written but not confirmed: {why}")
     return NotSentTimeout(f"{_label(message)} was not sent in time: {why}")
+
+
+def stopped(message: Message, written: bool, why: str) -> MoorlineError:
+    text = f"the broker has stopped the flow of {_label(message)}: {why}"
+    return OutcomeUnknown(text) if written else Rejected(text)
 
 
 def unconfirmed(message: Message) -> OutcomeUnknown:

@@ -8,6 +8,8 @@ connection, and again only when the broker shows it to be missing.
 On RabbitMQ 3.10, a channel that first meets a queue while its leader is dead has its messages
 rejected until that node returns. So a rejection also moves the publisher to a new channel. So does
 silence, unless the broker is holding the sender back on purpose.
+
+Other brokers stop the flow to each queue by itself, so there the waiting pass through ``Routes``.
 """
 
 import asyncio
@@ -23,7 +25,8 @@ from moorline._broker.connector import Connector
 from moorline._broker.deadlines import Deadlines
 from moorline._broker.event_hold import GRACE, EventHold
 from moorline._broker.liveness import WINDOW, Operation
-from moorline._broker.outgoing import Destination, Outgoing
+from moorline._broker.outgoing import Destination, OnStop, Outgoing
+from moorline._broker.routes import Routes
 from moorline._broker.watcher_copies import WatcherCopies
 from moorline._core import header
 from moorline._core.health import Counters
@@ -78,6 +81,7 @@ class Publisher:
         self._retrying: dict[Outgoing, asyncio.TimerHandle] = {}
         self._one_by_one = 0  # so many go one at a time, to find which the broker refuses
         self._sender: Sender | None = None
+        self._routes: Routes | None = None  # of that sender
         self._stale = False  # the sender is to be changed, once all is confirmed
         self._untried = False  # the sender has had no answer yet, and a trial may get one
         self._refused = False  # the last sender ended in a refusal
@@ -95,12 +99,17 @@ class Publisher:
     @property
     def held_back(self) -> str | None:
         """Why the flow is stopped on purpose."""
-        return (self._hold and self._hold.reason) or self._held_back
+        shown = self.destination.vital or self._routes is None
+        return (self._hold and self._hold.reason) or (self._held_back if shown else None)
 
     def submit(self, outgoing: Outgoing) -> None:
         """``outgoing.done`` is called once, by its deadline, unless it is withdrawn."""
         size, pending = len(outgoing.message.body), len(self._pending)
-        over = pending >= MAX_PENDING or self._pending_bytes + size > MAX_PENDING_BYTES
+        weight = 2 if self._routes and self._routes.stop_of(outgoing) else 1  # half is for the rest
+        over = (
+            pending * weight >= MAX_PENDING
+            or (self._pending_bytes + size) * weight > MAX_PENDING_BYTES
+        )
         if over and pending and self.destination.limited:
             error = NotSent(f"{pending} messages are waiting already: {self._why()}")
             outgoing.done(decide.as_outcome_unknown(error) if outgoing.maybe_sent else error)
@@ -118,6 +127,8 @@ class Publisher:
             return False
         self._pending_bytes -= len(outgoing.message.body)
         self._waiting.pop(outgoing, None)
+        if self._routes is not None:
+            self._routes.withdraw(outgoing)
         if self._retrying and (timer := self._retrying.pop(outgoing, None)):
             timer.cancel()
         if not self._pending:
@@ -125,7 +136,9 @@ class Publisher:
         return True
 
     def is_unwritten(self, outgoing: Outgoing) -> bool:
-        return (outgoing in self._waiting or outgoing in self._retrying) and not outgoing.maybe_sent
+        waits = outgoing in self._waiting or outgoing in self._retrying
+        routed = self._routes is not None and self._routes.is_waiting(outgoing)
+        return (waits or routed) and not outgoing.maybe_sent
 
     def overdue(self, outgoing: Outgoing) -> MoorlineError:
         """The error for a message whose time is up now."""
@@ -137,6 +150,10 @@ class Publisher:
         if sender is None or connection is None:
             self._wake_up()
             return
+        while self._routes is not None and self._waiting:
+            outgoing, _ = self._waiting.popitem(last=False)
+            if not self._gives_up(self._routes, outgoing):
+                self._routes.add(outgoing)
         while self._waiting and connection.blocked is None and not self._stale:
             if self._unconfirmed and (
                 self._one_by_one
@@ -154,10 +171,16 @@ class Publisher:
 
     def sample(self) -> None:
         """Before each tick. A message that is past its deadline still shows a node's silence."""
-        confirms, sender = self._confirms, self._sender
-        if not (self._unconfirmed or self._waiting):
+        confirms, sender, routes = self._confirms, self._sender, self._routes
+        if not (self._unconfirmed or self._waiting or (routes and routes.is_busy)):
             sender = None
-        self._held_back = sender.holding_back if sender and not confirms.answered else None
+        if routes is None:
+            self._held_back = sender.holding_back if sender and not confirms.answered else None
+        else:
+            routes.tick(self._liveness.timings.tick, self._liveness.timings.flow_stop)
+            self._held_back = routes.stop
+            for outgoing in routes.stopped() if self.destination.on_stop is OnStop.GIVE_UP else ():
+                self._gives_up(routes, outgoing)
         if sender is not None:
             self.pump()
         confirms.waiting = sender is not None and not sender.holding_back
@@ -168,7 +191,7 @@ class Publisher:
 
     def close(self) -> None:
         """Fail whatever is left."""
-        self._sender = None
+        self._sender = self._routes = None
         self._connector.monitor.operations.pop(self._confirms, None)
         for outgoing in self._pending:
             outgoing.maybe_sent = outgoing.maybe_sent or outgoing in self._unconfirmed
@@ -225,7 +248,9 @@ class Publisher:
         self._sender, self._trouble = sender, None
         self._untried = not self._refused and self._confirms.tries < _MAX_TRIALS
         self._liveness.opened(self._confirms)
-        sender.on_room = self.pump
+        if not connection.manages:
+            self._routes = Routes(partial(self._write_in_turn, sender), self.destination.ordered)
+        sender.on_room = self._routes.resume if self._routes else self.pump
         sender.closed.add_done_callback(lambda _: self._wake_up())
         try:
             while not sender.closed.done():
@@ -237,6 +262,9 @@ class Publisher:
             return sender.closed.result()
         finally:
             self._sender, self._stale = None, False
+            if (routes := self._routes) is not None:
+                self._routes = None
+                self._wait_first(routes.waiting)
             sender.abandon()
             self._take_back(sender.closed.result() if sender.closed.done() else Fault())
 
@@ -270,6 +298,16 @@ class Publisher:
             self._next_change = now + delay(self._changes, 0)
             self._stale = True
 
+    def _gives_up(self, routes: Routes, outgoing: Outgoing) -> bool:
+        if self.destination.on_stop is OnStop.GIVE_UP and (why := routes.stop_of(outgoing)):
+            written = outgoing in self._unconfirmed
+            self._finish(outgoing, decide.stopped(outgoing.message, written, why))
+            return True
+        return False
+
+    def _write_in_turn(self, sender: Sender, outgoing: Outgoing) -> bool:
+        return not (self._one_by_one and self._unconfirmed) and self._write(sender, outgoing)
+
     def _write(self, sender: Sender, outgoing: Outgoing) -> bool:
         """False if the sender has ended, or has no room."""
         message = outgoing.message
@@ -289,14 +327,18 @@ class Publisher:
                 self._counters.resent += 1
             self._unconfirmed[outgoing] = None
             self._unconfirmed_bytes += len(message.body)
+            if self._routes is not None:
+                self._routes.written(outgoing)
         return True
 
     def _settle(self, outgoing: Outgoing, outcome: Verdict) -> None:
         del self._unconfirmed[outgoing]
         self._unconfirmed_bytes -= len(outgoing.message.body)
         self._confirms.answered, self._confirms.window, self._untried = True, WINDOW, False
-        if self._one_by_one:
+        if in_turn := self._one_by_one:
             self._one_by_one -= 1
+        if self._routes is not None:
+            self._routes.settled(outgoing)
         if outcome is _ACCEPTED:
             self._counters.confirmed += 1
             if self._copies is not None and outgoing.mandatory:
@@ -308,6 +350,8 @@ class Publisher:
             self._not_accepted(outgoing, outcome)
         if self._stale:
             self._wake_up()
+        if self._routes is not None:
+            self._routes.resume(None if in_turn else outgoing)
         if self._waiting:
             self.pump()
 
@@ -370,8 +414,12 @@ class Publisher:
             else:  # another message's size is no fault of this one's
                 self._finish(outgoing, decide.unconfirmed(outgoing.message))
         self._one_by_one = len(in_flight) if isinstance(fault, Refused) and not culprit else 0
-        for outgoing in reversed(in_flight):
+        self._wait_first(in_flight)
+
+    def _wait_first(self, messages: list[Outgoing]) -> None:
+        for outgoing in reversed(messages):
             if outgoing in self._pending:
+                self._pending.set(outgoing, outgoing.deadline)  # if it was outlasting a stop
                 self._waiting[outgoing] = None
                 self._waiting.move_to_end(outgoing, last=False)
 
@@ -387,9 +435,12 @@ class Publisher:
 
     def _expire(self, outgoing: Outgoing) -> None:
         end = self._hold.until if self._hold and outgoing.outlasts_hold else math.inf
+        outlasts = self._routes is not None and self.destination.on_stop is OnStop.OUTLAST
         if end - GRACE < outgoing.deadline < end + GRACE:
             outgoing.deadline = end + GRACE
             self._pending.set(outgoing, outgoing.deadline)
+        elif outlasts and outgoing in self._unconfirmed:
+            self._pending.set(outgoing, math.inf)
         else:
             self._finish(outgoing, self.overdue(outgoing))
 
@@ -400,7 +451,8 @@ class Publisher:
             )
 
     def _why(self) -> str:
-        held_back = self.held_back and f"the broker has stopped the flow: {self.held_back}"
+        stop = self.held_back or self._held_back
+        held_back = stop and f"the broker has stopped the flow: {stop}"
         return (
             self._connector.trouble or held_back or self._trouble or "the broker is slow to answer"
         )

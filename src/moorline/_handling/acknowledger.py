@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 from moorline._broker import declarations, delays
 from moorline._broker.backoff import LONGEST
-from moorline._broker.outgoing import Destination, Outgoing
+from moorline._broker.outgoing import Destination, OnStop, Outgoing
 from moorline._broker.session import Session
 from moorline._core import header
 from moorline._core.failures import clip
@@ -38,14 +38,15 @@ log = logging.getLogger("moorline")
 
 Then = Callable[[bool], None]
 
-_PUT_BACKS = Destination("messages put back", retry_rejected=math.inf)
+_PUT_BACKS = Destination("messages put back", retry_rejected=math.inf, on_stop=OnStop.OUTLAST)
 
 #: Headers that tell of one attempt at a message, and go when that attempt ends.
 OF_ONE_ATTEMPT = dict.fromkeys((header.DECLINED, header.QUARANTINED))
 
 
 def queue_destination(queue: Queue) -> Destination:
-    return Destination(queue.name, Topology(queues=(queue,)), math.inf, math.inf)
+    topology = Topology(queues=(queue,))
+    return Destination(queue.name, topology, math.inf, math.inf, on_stop=OnStop.OUTLAST)
 
 
 def routing_key_of(message: Message) -> str:

@@ -2,15 +2,16 @@
 
 A request is acknowledged once its reply is confirmed, so a crash in between redelivers it. If the
 reply comes back instead, the request is acknowledged all the same and the reply is offered again
-on another channel: a caller that has gone holds up nobody. No reply is dropped for want of room:
-while too many wait to be confirmed, no request starts.
+on another channel: a caller that has gone holds up nobody. Nor does one whose queue the broker has
+stopped the flow to. No reply is dropped for want of room: while too many wait to be confirmed, no
+request starts.
 """
 
 import logging
 import math
 from functools import partial
 
-from moorline._broker.outgoing import Destination, Outgoing, cause_of
+from moorline._broker.outgoing import Destination, OnStop, Outgoing, cause_of
 from moorline._broker.session import Session
 from moorline._core.waiting import Condition
 from moorline._errors import ConfigError, MoorlineError, NotSent, Rejected, TooLarge, Undeliverable
@@ -22,8 +23,10 @@ from moorline._transport.interface import Message
 
 log = logging.getLogger("moorline")
 
-_REPLIES = Destination("replies", retry_returned=None, limited=False)
-_SECOND_CHANCES = Destination("replies to missing callers", None, math.inf, math.inf)
+_REPLIES = Destination(
+    "replies", retry_returned=None, limited=False, on_stop=OnStop.GIVE_UP, vital=False
+)
+_SECOND_CHANCES = Destination("replies to missing callers", None, math.inf, math.inf, vital=False)
 _PROGRESS_TIMEOUT = 5.0
 _MAX_UNCONFIRMED, _MAX_UNCONFIRMED_BYTES = 100_000, 256 * 1024 * 1024
 

@@ -2,8 +2,11 @@
 
 Nothing is handed to Proton without credit for it. A message that has to wait stays with the caller,
 who can still withdraw it and knows that it was not sent.
+
+Except on RabbitMQ, each queue and exchange has a link, whose trouble does not touch the others.
 """
 
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -25,14 +28,20 @@ from moorline._transport.interface import (
 )
 
 _MAX_TARGETS = 100  # beyond so many, idle links are detached
-_STARVED = 0.5  # seconds without credit after which a queue counts as full
+# A link is detached with these over one message, and would be again.
+_OVER_A_MESSAGE = (
+    "amqp:unauthorized-access",
+    "amqp:link:message-size-exceeded",
+    "amqp:decode-error",
+)
+# qpidd names the key, and then a line of its source.
+_DENIED_KEY = re.compile(r" with routing-key (.*?)(?: \([^()]+:\d+\))?$", re.DOTALL)
 
 
 class _Target:
     def __init__(self, link: Any) -> None:
         self.link = link
         self.refusal: Fault | None = None  # of its link
-        self.dry_since: float | None = None
         self.attached = False
         self.max_size = 0
         self.returns = False  # it says so when a message is unroutable
@@ -45,7 +54,7 @@ class Sender(Channel):
         self._broker = broker
         self._targets: dict[Node, _Target] = {}
         self._owed: dict[Any, tuple[Message, bool, Callable[[Verdict], None]]] = {}
-        self._wanted: _Target | None = None  # where the caller's next message is to go
+        self._wanted: set[_Target] = set()  # the caller has messages that wait for these
         self._window_closed = False
 
     async def _set_up(self) -> None:
@@ -58,8 +67,8 @@ class Sender(Channel):
         if self._window_closed:
             return "its session window is closed, as in a resource alarm"
         if self._owed:
-            return "it delays its outcomes" if self._broker.throttles else None
-        return "it withholds credit" if self._wanted and self._wanted.attached else None
+            return None if self._broker.manages else "it delays its outcomes"
+        return "it withholds credit" if any(each.attached for each in self._wanted) else None
 
     def ping_if_quiet(self) -> bool:
         return True
@@ -70,15 +79,11 @@ class Sender(Channel):
         node, onward = self._broker.address(message)
         target = self._target(node)
         if (refusal := target.refusal) is not None:
-            del self._targets[node]
             verdict = refusal if isinstance(refusal, Refused) else self._unroutable(mandatory)
             return self._turn_away(done, verdict)
         if not target.attached or self._window_closed or target.link.credit <= 0:
-            if target.attached and self._broker.is_queue(node) and self._is_starved(target):
-                return self._turn_away(done, Outcome.REJECTED)
-            self._wanted = target
+            self._wanted.add(target)
             return False
-        target.dry_since = None
         if mandatory and message.exchange and not target.returns:
             raise Refused(self._broker.no_returns(message.exchange))
         payload = codec.encode(onward, self._broker.address_field(onward), self._broker.manages)
@@ -87,7 +92,7 @@ class Sender(Channel):
                 f"message size {len(payload)} is larger than max size {target.max_size}"
             )
         self._owed[transmit(target.link, payload)] = message, mandatory, done
-        self._wanted = None
+        self._wanted.discard(target)
         self._stream.backed_up.add(self)
         self._stream.touch()
         return True
@@ -115,34 +120,46 @@ class Sender(Channel):
 
     def on_change(self) -> None:
         super().on_change()
-        if (target := self._wanted) and not self._window_closed and not self.closed.done():
-            known = target.attached
-            self._learn(target)
-            if target.attached and (target.link.credit > 0 or not known):
-                self._wanted = None
+        if self._wanted and not self._window_closed and not self.closed.done():
+            for target in self._wanted:
+                self._learn(target)
+            if ready := {each for each in self._wanted if each.attached and each.link.credit > 0}:
+                self._wanted -= ready
                 self.on_room()
 
     def _lost(self, link: Any, fault: Fault) -> None:
         node, target = next((n, t) for n, t in self._targets.items() if t.link == link)
+        owed = [self._owed.pop(each) for each in list(self._owed) if each.link == link]
+        if self._broker.manages:
+            self.abandon(Fault(str(fault)) if owed else fault)  # it says nothing of the unsettled
+            return
+        condition = link.remote_condition
+        named = _DENIED_KEY.search(fault.reason) if isinstance(fault, Refused) else None
+        key = named and named[1]
+        traced = any(message.routing_key == key for message, _, _ in owed)
         missing = isinstance(fault, NotFound) and self._broker.is_queue(node)
-        if any(each.link == link for each in self._owed):
-            self.abandon(Fault(str(fault)))  # it says nothing of those that are unsettled
-        elif self._broker.manages:
-            self.abandon(fault)
-        elif target is not self._wanted:
+        if owed and not traced and condition and condition.name in _OVER_A_MESSAGE:
+            self.abandon(fault)  # for the caller to find out which
+        elif target.attached:
             del self._targets[node]
+            for message, _, done in owed:
+                denial = (
+                    fault if isinstance(fault, Refused) and message.routing_key == key else None
+                )
+                self._turn_away(done, denial or Outcome.UNKNOWN)
+            self._wanted.discard(target)
+            self._loop.call_soon(self._offer_room)
         elif missing or isinstance(fault, Refused):
-            target.refusal, self._wanted = fault, None
+            target.refusal = fault  # for the messages that wait. A later one tries again.
+            self._wanted.discard(target)
             self.on_room()
+            del self._targets[node]
         else:
             self.abandon(fault)
 
-    def _is_starved(self, target: _Target) -> bool:
-        """One caller's reply queue must not hold up the replies to all the others."""
-        if target.dry_since is None:
-            target.dry_since = self._loop.time()
-            self._loop.call_later(1.1 * _STARVED, self.on_room)
-        return self._loop.time() > target.dry_since + _STARVED
+    def _offer_room(self) -> None:
+        if not self.closed.done():
+            self.on_room()
 
     def _turn_away(self, done: Callable[[Verdict], None], verdict: Verdict) -> bool:
         self._loop.call_soon(self._report, done, verdict)
@@ -151,13 +168,17 @@ class Sender(Channel):
     def _target(self, node: Node) -> _Target:
         if (target := self._targets.get(node)) is None:
             if len(self._targets) >= _MAX_TARGETS:
-                busy = {delivery.link for delivery in self._owed}
-                for idle in [n for n, t in self._targets.items() if t.link not in busy][:1]:
-                    self._targets.pop(idle).link.close()
+                self._detach_idle()
             target = self._targets[node] = _Target(self._attach_sender(node))
         elif not target.attached and target.refusal is None:
             self._learn(target)
         return target
+
+    def _detach_idle(self) -> None:
+        busy = {each.link for each in (*self._owed, *self._wanted)}
+        idle = [n for n, t in self._targets.items() if t.link not in busy and not t.refusal]
+        for node in idle[: len(self._targets) + 1 - _MAX_TARGETS]:
+            self._targets.pop(node).link.close()
 
     def _learn(self, target: _Target) -> None:
         if not target.attached and is_attached(target.link):
