@@ -61,6 +61,7 @@ def pytest_collection_modifyitems(config, items):
         "transient_queues": REFUSE_DEPRECATED,
         "rabbitmq4": version < (4, 0),
         "rabbitmq43": version < (4, 3),
+        "outside": not os.environ.get("MOORLINE_TEST_AMQP10_URL"),
     }
     for mark, unwanted in ruled_out.items():
         left_out = [item for item in items if unwanted and item.get_closest_marker(mark)]

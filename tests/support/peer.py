@@ -1,7 +1,8 @@
-"""A scripted AMQP 1.0 peer, for what Qpid's and Artemis's brokers do and RabbitMQ does not.
+"""Scripted AMQP 1.0 peers, for what Qpid's and Artemis's brokers do and RabbitMQ does not.
 
-It is built on Proton's own reactor, and follows those brokers' documentation and source. Queues and
-exchanges go by bare names, the subject is the routing key, and nothing can be declared.
+They are built on Proton's own reactor. ``Peer`` has what the brokers have in common: queues and
+exchanges go by bare names, and the subject is the routing key. tests/support/products.py has what
+each does in its own way.
 """
 
 import threading
@@ -17,19 +18,29 @@ from moorline._core.topics import matches
 from moorline.testing._node import reserve_port
 
 
+class Detach(Exception):
+    """Ends the link in hand, with a condition and its description."""
+
+
 class Peer(Handler):
-    def __init__(self, product="qpid-cpp", capabilities=(), max_connections=5):
+    product = "an unknown broker"
+    capabilities = ()  # of the connection
+    credit = 100
+    counts_detaches = False  # as failed deliveries of what the link held
+
+    def __init__(self, max_connections=5):
         self.queues = {}
-        self.exchanges = {}  # each is a list of (pattern, queue)
-        self.rejects_unroutable = False
+        self.exchanges = {}  # each is a set of (pattern, queue)
         self.script = deque()  # functions that settle the next deliveries in place of routing them
         self.delays_settlement = False
         self.count = Counter()
         self.connections = set()
         self.addresses = set()  # that links were attached to
-        self._product, self._capabilities, self._max = product, capabilities, max_connections
+        self._max = max_connections
         self._withholding = False
-        self._incoming, self._outgoing, self._unsettled, self._delayed = set(), {}, {}, []
+        self._incoming, self._outgoing = {}, {}  # the node of each link
+        self._temporary = {}  # by the link that each queue goes with
+        self._unsettled, self._delayed = {}, []
         self._jobs = SimpleQueue()
 
     def __enter__(self):
@@ -62,19 +73,19 @@ class Peer(Handler):
     def create(self, *queues, exchange=None, pattern="#"):
         self.queues |= {name: deque() for name in queues if name not in self.queues}
         if exchange is not None:
-            self.exchanges.setdefault(exchange, []).extend((pattern, name) for name in queues)
+            self.exchanges.setdefault(exchange, set()).update((pattern, name) for name in queues)
 
     def withhold_credit(self, withhold=True):
         def change():
             self._withholding = withhold
             for link in self._incoming:
-                link.flow(-link.credit if withhold else 100 - link.credit)
+                link.flow(-link.credit if withhold else self.credit - link.credit)
 
         self.do(change)
 
     def starve(self, *, but):
         """Withhold credit on links attached so far, except to one address."""
-        self.do(lambda: [k.flow(-k.credit) for k in self._incoming if k.target.address != but])
+        self.do(lambda: [k.flow(-k.credit) for k, name in self._incoming.items() if name != but])
 
     def settle_delayed(self):
         def settle():
@@ -87,9 +98,7 @@ class Peer(Handler):
     def force_detach(self, condition="amqp:link:detach-forced"):
         def detach():
             for link in [*self._incoming, *self._outgoing]:
-                link.condition = Condition(condition, "by an administrator")
-                self._forget(link)
-                link.close()
+                self._detach(link, condition, "by an administrator")
 
         self.do(detach)
 
@@ -113,8 +122,8 @@ class Peer(Handler):
         connection = event.connection
         self.count["connections"] += 1
         connection.container = "peer"
-        connection.offered_capabilities = list(self._capabilities) or None
-        connection.properties = {symbol("product"): self._product}
+        connection.offered_capabilities = list(self.capabilities) or None
+        connection.properties = {symbol("product"): self.product}
         full = len(self.connections) >= self._max
         if full:
             connection.properties[symbol("amqp:connection-establishment-failed")] = True
@@ -137,28 +146,20 @@ class Peer(Handler):
             if link.is_sender
             else (link.remote_target, link.target)
         )
-        address = str(uuid.uuid4()) if theirs.dynamic else theirs.address
+        ours.address = address = str(uuid.uuid4()) if theirs.dynamic else theirs.address
         self.addresses.add(address)
-        name = address.rpartition("::")[2]
-        if theirs.dynamic:
-            self.create(name)
-        elif link.is_sender and name in self.exchanges:
-            self.create(temporary := str(uuid.uuid4()), exchange=name)
-            name = temporary
-        if name not in self.queues and name not in self.exchanges:
+        try:
+            name = self._resolve(link, theirs, address)
+        except Detach as refusal:
             link.target.type = link.source.type = link.source.UNSPECIFIED
             link.open()
-            link.condition = Condition("amqp:not-found", f"Node not found: {name}")
-            link.close()
+            self._detach(link, *refusal.args)
             return
-        ours.address = address
         if link.is_sender:
-            self._outgoing[link] = name, theirs.dynamic or name != address.rpartition("::")[2]
+            self._outgoing[link] = name
         else:
-            if self.rejects_unroutable:
-                ours.capabilities.put_object(symbol("REJECT_UNROUTABLE"))
-            self._incoming.add(link)
-            link.flow(0 if self._withholding else 100)
+            self._incoming[link] = name
+            link.flow(0 if self._withholding else self.credit)
         link.open()
 
     def on_link_flow(self, event):
@@ -169,17 +170,20 @@ class Peer(Handler):
         if link.is_sender:
             if delivery.settled and (held := self._unsettled.pop(delivery, None)):
                 if delivery.remote_state in (Delivery.RELEASED, Delivery.MODIFIED):
-                    self._give_back(*held)
+                    self._give_back(*held, delivery.remote.failed)
                 delivery.settle()
-        elif delivery.readable and not delivery.partial:
+        elif delivery.readable and not delivery.partial and link in self._incoming:
             message = Message()
             message.recv(link)
             self.count["transfers"] += 1
             link.flow(0 if self._withholding else 1)
-            if self.script:
-                self.script.popleft()(delivery)
-            else:
-                self._route(delivery, link.target.address.rpartition("::")[2], message)
+            try:
+                if self.script:
+                    self.script.popleft()(delivery)
+                else:
+                    self._route(delivery, self._incoming[link], message)
+            except Detach as refusal:
+                self._detach(link, *refusal.args)
         self._dispatch()
 
     def on_link_remote_close(self, event):
@@ -198,25 +202,32 @@ class Peer(Handler):
         if event.connection is not None:
             self._drop(event.connection)
 
+    def _resolve(self, link, terminus, name):
+        """The queue or exchange that a link is to be attached to."""
+        if terminus.dynamic or (link.is_sender and name in self.exchanges):
+            queue = self._temporary[link] = name if terminus.dynamic else str(uuid.uuid4())
+            self.create(queue, exchange=None if terminus.dynamic else name)
+            return queue
+        if name not in self.queues and name not in self.exchanges:
+            raise Detach("amqp:not-found", f"Node not found: {name}")
+        return name
+
+    def _routes(self, name, message):
+        bound = self.exchanges.get(name, [("#", name)])
+        return {q for key, q in bound if q in self.queues and matches(key, message.subject or "x")}
+
     def _route(self, delivery, name, message):
-        filters = [each for bound in self.exchanges.values() for each in bound if each[1] == name]
-        bound = self.exchanges.get(name, filters or [("#", name)])
-        queues = {
-            q for key, q in bound if q in self.queues and matches(key, message.subject or "x")
-        }
-        for queue in queues:
+        for queue in self._routes(name, message):
             self.queues[queue].append(message)
         if (due := _due(message)) > 0:
             self._container.schedule(due + 0.05, self)
-        if not queues and self.rejects_unroutable:
-            conclude(delivery, Delivery.REJECTED, "amqp:not-found")
-        elif self.delays_settlement:
+        if self.delays_settlement:
             self._delayed.append(delivery)
         else:
             conclude(delivery, Delivery.ACCEPTED)
 
     def _dispatch(self):
-        for link, (name, _) in self._outgoing.items():
+        for link, name in self._outgoing.items():
             queue = self.queues[name]
             while link.credit and (due := next((m for m in queue if _due(m) <= 0), None)):
                 queue.remove(due)
@@ -224,17 +235,31 @@ class Peer(Handler):
             if link.drain_mode and link.state & Endpoint.LOCAL_ACTIVE:
                 link.drained()
 
-    def _give_back(self, name, message):
+    def _give_back(self, name, message, failed):
         if name in self.queues:
-            self.queues[name].appendleft(message)  # unmarked, as some brokers leave it
+            message = _copy(message)  # other queues may have it too
+            message.delivery_count += failed
+            self.queues[name].appendleft(message)
+
+    def _delete_queue(self, name):
+        self.queues.pop(name, None)
+        for bound in self.exchanges.values():
+            bound -= {each for each in bound if each[1] == name}
+        for link in [link for link, source in self._outgoing.items() if source == name]:
+            self._detach(link, "amqp:resource-deleted", f"Queue {name} has been deleted.")
+
+    def _detach(self, link, condition, description):
+        link.condition = Condition(condition, description)
+        self._forget(link)
+        link.close()
 
     def _forget(self, link):
-        self._incoming.discard(link)
-        name, temporary = self._outgoing.pop(link, (None, False))
-        if temporary:
-            del self.queues[name]
+        self._incoming.pop(link, None)
+        self._outgoing.pop(link, None)
         for delivery in reversed([each for each in self._unsettled if each.link == link]):
-            self._give_back(*self._unsettled.pop(delivery))
+            self._give_back(*self._unsettled.pop(delivery), self.counts_detaches)
+        if link in self._temporary:
+            self._delete_queue(self._temporary.pop(link))
 
     def _drop(self, connection):
         self.connections.discard(connection)
@@ -250,6 +275,12 @@ def conclude(delivery, state=None, condition=None, failed=False):
     if state is not None:
         delivery.update(state)
     delivery.settle()
+
+
+def _copy(message):
+    copy = Message()
+    copy.decode(message.encode())
+    return copy
 
 
 def _due(message):

@@ -1,4 +1,4 @@
-"""AMQP 1.0 brokers other than RabbitMQ, as a scripted peer plays them."""
+"""Qpid Broker-J and Artemis, as the scripted peer plays them. test_qpidd.py has the C++ broker."""
 
 import asyncio
 from contextlib import closing
@@ -11,9 +11,11 @@ from proton import Delivery, Message
 
 import moorline
 from moorline import links
+from moorline._transport.interface import Exchange, NotFound, Queue, Topology
 from moorline.outbox import Outbox
 from moorline.testing import eventually
-from tests.support.peer import Peer, conclude
+from tests.support.peer import Detach, Peer, conclude
+from tests.support.products import Artemis, BrokerJ
 from tests.support.raw import Raw
 from tests.support.sites import between, numbered, running
 from tests.support.stores import status_when
@@ -21,16 +23,18 @@ from tests.support.tools import Gate, recovered
 
 EVENTS = "moorline.events"
 ONCE = moorline.Retry(attempts=1)
+on_artemis = pytest.mark.parametrize("product", [Artemis])
 
 
 @pytest.fixture
-def peer_options():
-    return {}
+def product():
+    return BrokerJ
 
 
 @pytest.fixture
-def peer(peer_options):
-    with Peer(**peer_options) as peer:
+def peer(product, set_timings):
+    set_timings(tick=0.1, flow_stop=0.2)
+    with product() as peer:
         peer.create("q", exchange=EVENTS)
         peer.create("moorline.dead.s", "moorline.quarantine.s", "s")
         peer.create(exchange="s_fanout")
@@ -144,9 +148,7 @@ async def test_forced_detaches_lose_nothing_and_cost_no_connection(peer, bus):
     assert peer.count["connections"] == 2
 
 
-@pytest.mark.parametrize(
-    "peer_options", [{"product": "apache-activemq-artemis", "capabilities": ["DELAYED_DELIVERY"]}]
-)
+@pytest.mark.parametrize("product", [BrokerJ, Artemis])
 async def test_a_retry_is_a_delivery_time_and_the_last_failure_a_dead_letter(peer, bus):
     peer.create("moorline.events.s.fail", exchange=EVENTS, pattern="order.*")
     service, attempts = moorline.Service("s"), []
@@ -162,9 +164,10 @@ async def test_a_retry_is_a_delivery_time_and_the_last_failure_a_dead_letter(pee
         [letter] = await eventually(lambda: peer.queues["moorline.dead.s"])
     assert attempts == [("order.created", n) for n in (1, 2, 3)]
     assert "on purpose" in letter.annotations["x-moorline-error"]
-    assert "moorline.events::moorline.events.s.fail" in peer.addresses
+    assert ("moorline.events::moorline.events.s.fail" in peer.addresses) == (type(peer) is Artemis)
     assert len(peer.queues["q"]) == 1
-    assert [call.args[2].ttl for call in routed.call_args_list] == [0] * 4
+    sent = [call.args[2] for call in routed.call_args_list if "moorline" in call.args[1]]
+    assert [each.ttl for each in sent] == [0] * 4
 
 
 async def test_a_dead_letter_lasts_though_its_event_was_not_meant_to(peer, bus):
@@ -200,6 +203,115 @@ async def test_a_caller_without_credit_holds_up_no_other(peer, bus, connect):
         assert not waiting.done()
         peer.withhold_credit(False)
         assert await waiting == "pong"
+
+
+async def test_a_queue_without_credit_holds_up_no_other_request(peer, bus):
+    await bus.client("q").cast("m")
+    peer.starve(but="s")
+    await bus.client("s").cast("m")  # by its confirm, the client knows
+    waiting = asyncio.create_task(bus.client("q").cast("m"))
+    assert await eventually(lambda: bus.health().blocked) == "it withholds credit for 'q'"
+    await bus.client("s", timeout=5).cast("m")
+    assert not waiting.done()
+    peer.withhold_credit(False)
+    await waiting
+    assert len(peer.queues["q"]) == 2
+
+
+async def test_events_that_waited_for_credit_keep_their_order(peer, bus):
+    peer.withhold_credit()
+    publishing = asyncio.gather(*(bus.publish(f"e{n % 7}", n) for n in range(250)))
+    await eventually(lambda: bus.health().blocked)
+    peer.withhold_credit(False)
+    await publishing
+    assert bodies(peer) == list(range(250))
+
+
+async def test_more_queues_than_links_are_all_reached(peer, bus):
+    peer.create(*(names := [f"q{n}" for n in range(120)]))
+    await asyncio.gather(*(bus.client(each).cast("m") for each in names))
+    await bus.client("q").cast("m")
+    assert all(len(peer.queues[each]) == 1 for each in names)
+    await eventually(lambda: len(peer._incoming) <= 100)
+
+
+async def test_a_denial_that_names_no_message_is_traced_to_its_own(peer, bus):
+    route = peer._route
+
+    def deny(delivery, name, message):
+        if message.subject == "denied":
+            raise Detach("amqp:unauthorized-access", "Permission ACTION(publish) is denied")
+        route(delivery, name, message)
+
+    peer._route = deny
+    sends = (bus.publish(name, n, timeout=5) for n, name in enumerate(["e", "denied", "e", "f"]))
+    results = await asyncio.gather(*sends, return_exceptions=True)
+    assert [type(each) for each in results] == [str, moorline.ConfigError, str, str]
+    assert set(bodies(peer)) == {0, 2, 3}
+
+
+async def test_a_full_queue_is_a_rejection_and_no_lost_confirm(peer, bus):
+    peer.rejects_unroutable, peer.full = True, {"q"}
+    peer.create("roomy", exchange=EVENTS)
+    with pytest.raises(moorline.Rejected):
+        await bus.publish("e", timeout=2)
+    assert (peer.count["transfers"], len(peer.queues["roomy"])) == (1, 0)
+
+
+@on_artemis
+async def test_looking_for_a_queue_does_not_create_it(peer, bus):
+    service, before = moorline.Service("s"), (set(peer.queues), set(peer.exchanges))
+    service.on("e", name="new")(lambda: None)
+    with pytest.raises(moorline.ConfigError, match=r"no queue 'moorline.events.s.new'"):
+        await bus.serve(service).__aenter__()
+    connection = bus._link()[0].consuming.connection
+    for topology in (
+        Topology(queues=(Queue("theirs", passive=True),)),
+        Topology((Exchange("theirs", "topic", passive=True),)),
+    ):
+        with pytest.raises(NotFound, match="'theirs'"):
+            await connection.declare(topology)
+    await eventually(lambda: (set(peer.queues), set(peer.exchanges)) == before)
+
+
+@on_artemis
+@pytest.mark.parametrize(
+    "setting", [{"filter": "a = 1"}, {"enabled": False}, {"purgeOnNoConsumers": True}]
+)
+async def test_a_queue_that_would_drop_what_it_accepts_is_refused(peer, bus, setting):
+    peer.create("moorline.events.s.h", exchange=EVENTS)
+    peer.settings["moorline.dead.s"] = setting
+    service = moorline.Service("s")
+    service.on("e", name="h")(lambda: None)
+    with pytest.raises(
+        moorline.ConfigError, match=f"drop.*'moorline.dead.s', whose {min(setting)}"
+    ):
+        await bus.serve(service).__aenter__()
+
+
+@on_artemis
+async def test_a_login_that_may_not_manage_looks_with_a_link(peer, bus):
+    peer.lets_manage = peer.auto_creates = False
+    await bus.publish("e", 1)
+    with pytest.raises(moorline.ConfigError, match="no exchange 'nobody_fanout'"):
+        await bus.client("nobody").broadcast("m")
+    assert bodies(peer) == [1]
+
+
+@on_artemis
+async def test_only_a_requeue_while_consuming_is_a_failed_delivery(peer, bus):
+    await bus.publish("e", 1)
+    connection, counts = bus._link()[0].publishing.connection, []
+    for stopping in [False] + [True] * 11:
+        receiver, deliveries = await connection.receiver("q"), asyncio.Queue()
+        await receiver.consume(deliveries.put_nowait, 1)
+        delivery = await asyncio.wait_for(deliveries.get(), 5)
+        counts.append(delivery.redeliveries)
+        if stopping:
+            await receiver.cancel()
+        receiver.requeue(delivery.tag)
+        await receiver.close()
+    assert counts == [0] + [1] * 11
 
 
 async def test_a_watcher_needs_no_queue(bus):
@@ -245,12 +357,13 @@ async def test_with_an_inbox_an_unmarked_redelivery_does_not_run_twice(peer, con
 @pytest.mark.parametrize(
     ("register", "reason"),
     [
-        (lambda s: s.on("e", name="h"), r"qpid-cpp cannot delay a retry.*attempts=1"),
+        (lambda s: s.on("e", name="h"), r"broker cannot delay a retry.*attempts=1"),
         (lambda s: s.on("e", name="h", retry=ONCE, single_active=True), "one consumer at a time"),
         (lambda s: s.on("e", name="new", retry=ONCE), r"no queue 'moorline.events.s.new'.*create"),
         (lambda s: partial(s.method, name="m"), r"mark a request.*inbox"),
     ],
 )
+@pytest.mark.parametrize("product", [Peer])
 async def test_what_the_broker_cannot_give_is_refused_at_the_start(peer, bus, register, reason):
     peer.create("moorline.events.s.h", exchange=EVENTS)
     register(service := moorline.Service("s"))(lambda: None)

@@ -126,7 +126,7 @@ class WantedQueue:
 
     def tick(self) -> None:
         connection, receiver = self._reconciler.connector.connection, self.receiver
-        if not (connection and connection.manages and receiver and self in self._reconciler.queues):
+        if not (connection and receiver and self in self._reconciler.queues):
             return
         if deliveries := receiver.received - self._received:
             self._received, self._ignored_since = receiver.received, math.inf
@@ -189,6 +189,8 @@ class WantedQueue:
         RabbitMQ 3.10 can move a consumer back onto the queue that it is deleting. And every node
         that outlives another deletes that one's transient queues by name, with no cancel.
         """
+        if not connection.manages:  # it cannot be asked, and tells a consumer by itself
+            return
         loss: Fault = NotFound(REMOVED_SILENTLY)
         with suppress(NotFound):
             try:
@@ -210,7 +212,8 @@ class WantedQueue:
     async def _rebuild_bindings(self, connection: Connection) -> None:
         """Binding again does not revive a dead binding. A spare routes while each is made anew."""
         topology = self.source.topology
-        if all(each.kind != "topic" for each in topology.exchanges):  # no other has an index
+        indexed = connection.manages and any(each.kind == "topic" for each in topology.exchanges)
+        if not indexed:
             await connection.declare(Topology(bindings=topology.bindings))
             return
         for binding in topology.bindings:

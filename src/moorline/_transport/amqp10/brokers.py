@@ -2,14 +2,17 @@
 
 import time
 from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 
 from msgspec.structs import replace
 
-from moorline._transport.amqp10.channel import Channel, Node
+from moorline._transport.amqp10.channel import DELETE_ON_CLOSE, Channel, Node
 from moorline._transport.amqp10.stream import Stream
 from moorline._transport.amqp10.values import symbols
 from moorline._transport.interface import (
     Binding,
+    Exchange,
     Fault,
     Feature,
     Message,
@@ -22,12 +25,16 @@ from moorline._transport.interface import (
 
 REJECT_UNROUTABLE = "REJECT_UNROUTABLE"  # Qpid Broker-J's word for what AMQP 0-9-1 calls mandatory
 
-_QUEUE, _TOPIC = ("queue",), ("topic", REJECT_UNROUTABLE)
+_DELAYED_DELIVERY = "DELAYED_DELIVERY"
+
+QUEUE, TOPIC = ("queue",), ("topic",)
+_EXCHANGE = (*TOPIC, REJECT_UNROUTABLE)
+#: A temporary queue that the broker names.
+DYNAMIC = Node(None, ("temporary-queue",), DELETE_ON_CLOSE, temporary=True)
 
 
 class Broker(ABC):
     manages: bool  # it declares, counts and returns, as RabbitMQ does
-    throttles: bool  # it may delay outcomes on purpose, to slow a sender down
 
     def __init__(self, stream: Stream, product: str) -> None:
         self._stream = stream
@@ -62,7 +69,7 @@ class Broker(ABC):
         raise Refused(f"{self._product} takes no new token on an open connection")
 
     def is_queue(self, node: Node) -> bool:
-        return node.capabilities == _QUEUE
+        return node.capabilities == QUEUE
 
     def no_returns(self, exchange: str) -> str:
         return (
@@ -72,14 +79,13 @@ class Broker(ABC):
 
 
 class Qpid(Broker):
-    """Queues and exchanges go by their bare names, and the subject is the routing key.
+    """Broker-J, and any unknown broker. Nodes go by their bare names, and the subject routes.
 
     Nothing can be declared, so declaring checks that it exists. Two kinds of queue need not: one
     that expires is a temporary queue of its link, and one that only delays is a delivery time.
     """
 
     manages = False
-    throttles = True
 
     def __init__(self, stream: Stream, product: str) -> None:
         super().__init__(stream, product)
@@ -88,7 +94,7 @@ class Qpid(Broker):
 
     def address(self, message: Message) -> tuple[Node, Message]:
         if message.exchange:
-            return Node(message.exchange, _TOPIC), message
+            return Node(message.exchange, _EXCHANGE), message
         if (delay := self._delays.get(message.routing_key)) is not None:
             due = {"x-opt-delivery-time": round(time.time() * 1000) + delay[1]}
             headers = (message.headers or {}) | due
@@ -102,18 +108,21 @@ class Qpid(Broker):
         return self._temporary.get(queue) or self._queue(queue)
 
     async def declare(self, topology: Topology) -> None:
-        offered = symbols(self._stream.connection.remote_offered_capabilities)
         for feature, cure in topology.needs.items():
-            if feature is Feature.RETURNS:
-                await self._check_returns(topology.exchanges[0].name, cure)
-            elif feature is not Feature.DELAYS or "DELAYED_DELIVERY" not in offered:
-                raise self._lacks(feature, cure)
+            await self._require(feature, cure, topology)
         for queue in topology.queues:
-            await self._find(
-                queue, [b.exchange for b in topology.bindings if b.queue == queue.name]
-            )
-        for exchange in () if topology.queues else topology.exchanges:
-            await self._probe("exchange", Node(exchange.name, _TOPIC))
+            if "x-single-active-consumer" in queue.arguments and not queue.passive:
+                raise self._lacks(Feature.SINGLE_ACTIVE)
+        await self._declare_exchanges(topology)
+        for queue in topology.queues:
+            arguments = {} if queue.passive else queue.arguments
+            if "x-expires" in arguments:
+                await self._declare_temporary(queue, topology)
+            elif "x-message-ttl" in arguments and "x-dead-letter-routing-key" in arguments:
+                onward = arguments["x-dead-letter-routing-key"]
+                self._delays[queue.name] = onward, arguments["x-message-ttl"]
+            else:
+                await self._declare_queue(queue)
 
     async def unbind(self, binding: Binding) -> None:
         raise self._lacks(Feature.MANAGEMENT)
@@ -126,49 +135,85 @@ class Qpid(Broker):
             raise self._lacks(Feature.MANAGEMENT)
 
     def _queue(self, name: str) -> Node:
-        return Node(name, _QUEUE)
+        return Node(name, QUEUE)
 
-    async def _find(self, queue: Queue, exchanges: list[str]) -> None:
-        arguments = queue.arguments
-        if "x-single-active-consumer" in arguments:
-            raise self._lacks(Feature.SINGLE_ACTIVE)
-        if "x-expires" in arguments and exchanges:
-            await self._probe("exchange", node := Node(exchanges[0], _TOPIC[:1]))
-            self._temporary[queue.name] = node
-        elif "x-expires" in arguments:
-            self._temporary[queue.name] = Node(None, ("temporary-queue",))
-        elif "x-message-ttl" in arguments and "x-dead-letter-routing-key" in arguments:
-            onward = arguments["x-dead-letter-routing-key"]
-            self._delays[queue.name] = onward, arguments["x-message-ttl"]
-        else:
-            await self._probe("queue", self._queue(queue.name))
+    async def _require(self, feature: Feature, cure: str, topology: Topology) -> None:
+        if feature is Feature.RETURNS:
+            await self._find(exchange := topology.exchanges[0])
+            if REJECT_UNROUTABLE not in await self._offers(exchange):
+                raise Refused(self.no_returns(exchange.name), cure)
+        elif feature is not Feature.DELAYS:
+            raise self._lacks(feature, cure)
+        elif _DELAYED_DELIVERY not in symbols(self._stream.connection.remote_offered_capabilities):
+            # Broker-J says so only on a link, and of every queue alike.
+            queues = sorted(topology.queues, key=lambda each: each.passive)
+            if not queues or _DELAYED_DELIVERY not in await self._offers(queues[0]):
+                raise self._lacks(feature, cure)
 
-    async def _check_returns(self, exchange: str, cure: str) -> None:
-        if REJECT_UNROUTABLE not in await self._probe("exchange", Node(exchange, _TOPIC)):
-            raise Refused(self.no_returns(exchange), cure)
+    async def _declare_exchanges(self, topology: Topology) -> None:
+        """Those that only feed a queue are the business of whoever binds it."""
+        for exchange in () if topology.queues else topology.exchanges:
+            await self._find(exchange)
 
-    async def _probe(self, kind: str, node: Node) -> list[str]:
+    async def _declare_queue(self, queue: Queue) -> None:
+        await self._find(queue)
+
+    async def _declare_temporary(self, queue: Queue, topology: Topology) -> None:
+        node = DYNAMIC
+        for name in [each.exchange for each in topology.bindings if each.queue == queue.name][:1]:
+            known = (each for each in topology.exchanges if each.name == name)
+            await self._find(next(known, Exchange(name, "topic")))
+            node = Node(name, TOPIC)
+        self._temporary[queue.name] = node
+
+    async def _find(self, wanted: Queue | Exchange) -> None:
+        try:
+            await self._offers(wanted)
+        except Refused:
+            if not (wanted.passive and isinstance(wanted, Queue)):
+                raise
+            async with self._job(
+                f"give access to {label(wanted)}"
+            ) as job:  # it may be only ours to read
+                await job.hold(self._queue(wanted.name))
+
+    async def _offers(self, wanted: Queue | Exchange) -> Sequence[str]:
+        """The capabilities that the broker gives it as a target."""
+        is_queue = isinstance(wanted, Queue)
+        node = self._queue(wanted.name) if is_queue else Node(wanted.name, _EXCHANGE)
+        try:
+            async with self._job(f"give access to {label(wanted)}") as job:
+                return await job.probe(node)
+        except NotFound:
+            raise self._missing(wanted) from None
+
+    @asynccontextmanager
+    async def _job(self, action: str, cure: str | None = None) -> AsyncIterator[Channel]:
         channel = await Channel(self._stream).open()
         try:
-            return list(await channel.probe(node))
-        except NotFound:
-            raise Refused(
-                f"{self._product} has no {kind} {node.address!r}",
-                "AMQP 1.0 cannot declare one, so create it with the broker's own tools",
-            ) from None
+            with self._naming(action, cure):
+                yield channel
         finally:
             channel.abandon()
+
+    @contextmanager
+    def _naming(self, action: str, cure: str | None) -> Iterator[None]:
+        """A broker's reason for a refusal need not name what it refused."""
+        try:
+            yield
+        except Refused as fault:
+            text = f"{self._product} refuses to {action}: {fault.reason}"
+            raise type(fault)(text, cure if "ACL" in text else fault.cure) from None
+
+    def _missing(self, wanted: Queue | Exchange) -> Fault:
+        text = f"{self._product} has no {label(wanted)}"
+        if wanted.passive:
+            return NotFound(text)
+        return Refused(text, "moorline cannot declare one there, so create it with its own tools")
 
     def _lacks(self, feature: Feature, cure: str | None = None) -> Fault:
         return Refused(f"over AMQP 1.0, {self._product} cannot {feature.value}", cure)
 
 
-class Artemis(Qpid):
-    """A queue on a multicast address is reached by its fully qualified name."""
-
-    _EVENTS = "moorline.events"
-
-    def _queue(self, name: str) -> Node:
-        if name.startswith(f"{self._EVENTS}."):
-            return Node(f"{self._EVENTS}::{name}", _TOPIC[:1])
-        return super()._queue(name)
+def label(wanted: Queue | Exchange) -> str:
+    return f"{'queue' if isinstance(wanted, Queue) else 'exchange'} {wanted.name!r}"

@@ -1,8 +1,8 @@
 """Links that live and end together, as one sender, one receiver or one job."""
 
 import asyncio
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import proton
@@ -12,6 +12,13 @@ from moorline._transport.amqp10.stream import Stream
 from moorline._transport.amqp10.values import symbols
 from moorline._transport.interface import Fault
 
+#: For the properties of a node that is to go with the link that created it, whoever sends to it.
+DELETE_ON_CLOSE = {"lifetime-policy": proton.Described(proton.ulong(0x2B), [])}
+
+# Broker-J detaches a link in place of an outcome that its source does not list.
+_OUTCOMES = [f"amqp:{each}:list" for each in ("accepted", "rejected", "released", "modified")]
+_TOPIC_BINDING = proton.symbol("apache.org:legacy-amqp-topic-binding:string")
+
 
 @dataclass(frozen=True, slots=True)
 class Node:
@@ -20,6 +27,10 @@ class Node:
 
     address: str | None
     capabilities: Sequence[str] = ()
+    properties: Mapping[str, object] = field(default_factory=dict, hash=False)  # if it is created
+    temporary: bool = False  # a queue that goes by this address, and not by its declared name
+    key: str | None = None  # that the queue which an exchange feeds as a source is bound with
+    durable: bool = False  # that queue outlives the link, and the broker's restart
 
 
 class Channel:
@@ -58,6 +69,11 @@ class Channel:
         await self._wait(lambda: is_attached(link))
         return capabilities_of(link)
 
+    async def hold(self, node: Node, name: str | None = None) -> None:
+        """Attach to a source, and take nothing from it. Raises a ``Fault`` if there is none."""
+        link = self._attach_receiver(node, name)
+        await self._wait(lambda: is_attached(link))
+
     def on_delivery(self, delivery: Any) -> None:
         pass
 
@@ -85,19 +101,27 @@ class Channel:
 
     def _attach_sender(self, node: Node, name: str | None = None, **settings: object) -> Any:
         link = self._session.sender(name or next(self._stream.names))
+        link.source.outcomes.put_object(_array(_OUTCOMES))
         return self._attach(link, link.target, node, settings)
 
     def _attach_receiver(self, node: Node, name: str | None = None, **settings: object) -> Any:
         link = self._session.receiver(name or next(self._stream.names))
         link.source.dynamic = node.address is None
+        if node.key is not None:
+            link.source.filter.put_dict(
+                {_TOPIC_BINDING: proton.Described(_TOPIC_BINDING, node.key)}
+            )
+        if node.durable:
+            link.source.durability = proton.Terminus.DELIVERIES
+            link.source.expiry_policy = proton.Terminus.EXPIRE_NEVER
         return self._attach(link, link.source, node, settings)
 
     def _attach(self, link: Any, terminus: Any, node: Node, settings: dict[str, object]) -> Any:
         terminus.address = node.address
         if node.capabilities:
-            symbols = map(proton.symbol, node.capabilities)
-            array = proton.Array(proton.UNDESCRIBED, proton.Data.SYMBOL, *symbols)
-            terminus.capabilities.put_object(array)
+            terminus.capabilities.put_object(_array(node.capabilities))
+        if node.properties:
+            terminus.properties.put_dict({proton.symbol(k): v for k, v in node.properties.items()})
         link.snd_settle_mode = proton.Link.SND_UNSETTLED
         for name, value in settings.items():
             setattr(link, name, value)
@@ -125,6 +149,10 @@ def capabilities_of(sender: Any) -> Sequence[str]:
     data = sender.remote_target.capabilities
     data.rewind()
     return symbols(data.get_object() if data.next() else None)
+
+
+def _array(names: Sequence[str]) -> Any:
+    return proton.Array(proton.UNDESCRIBED, proton.Data.SYMBOL, *map(proton.symbol, names))
 
 
 def transmit(link: Any, payload: bytes) -> Any:

@@ -5,8 +5,10 @@ from collections.abc import Callable
 
 from moorline._core.settings import Endpoint
 from moorline._transport import sockets
-from moorline._transport.amqp10.brokers import Artemis, Broker, Qpid
+from moorline._transport.amqp10.artemis import Artemis
+from moorline._transport.amqp10.brokers import Broker, Qpid
 from moorline._transport.amqp10.management import RabbitMQ
+from moorline._transport.amqp10.qpidd import Qpidd
 from moorline._transport.amqp10.receiver import Receiver
 from moorline._transport.amqp10.sender import Sender
 from moorline._transport.amqp10.stream import Stream
@@ -45,6 +47,8 @@ def _recognise(stream: Stream, endpoint: Endpoint) -> Broker:
             f"the URL's path names a virtual host of RabbitMQ's, and this is {product}. Give its "
             "virtual host as the option hostname"
         )
+    if product == "qpid-cpp":
+        return Qpidd(stream, product)
     return (Artemis if "artemis" in product.lower() else Qpid)(stream, product)
 
 

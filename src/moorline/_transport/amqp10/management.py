@@ -30,7 +30,6 @@ _PASSING = re.compile("timed out|(?<!-)timeout|is down|has crashed|is stopped")
 
 class RabbitMQ(Broker):
     manages = True
-    throttles = False
 
     def address(self, message: Message) -> tuple[Node, Message]:
         return _ROUTER, message
@@ -115,10 +114,7 @@ class _Job(Channel):
         transmit(self._requests, payload).settle()
         self._stream.touch()
         await self._wait(lambda: self._answers)
-        sections, rest = {}, memoryview(self._answers.pop())
-        while rest:
-            code = values.section_code(rest)
-            sections[code], rest = values.read_section(rest)
+        sections = values.read_sections(self._answers.pop())
         status, answer = int(sections[values.PROPERTIES][3]), values.plain(sections[values.VALUE])
         if status >= 400:
             raise _fault(status, answer)

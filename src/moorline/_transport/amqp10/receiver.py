@@ -79,7 +79,9 @@ class Receiver(Channel):
         self._settle(tag, Disposition.ACCEPTED)
 
     def requeue(self, tag: int) -> None:
-        self._settle(tag, Disposition.MODIFIED)
+        """What is given back after the cancel has not failed, and Artemis limits failures."""
+        counted = self._pushing or self._broker.manages
+        self._settle(tag, Disposition.MODIFIED if counted else Disposition.RELEASED)
 
     def reject(self, tag: int) -> None:
         self._settle(tag, Disposition.REJECTED)
@@ -104,7 +106,7 @@ class Receiver(Channel):
         self._check_open()
         self._link = link = self._attach_receiver(self._node, properties=properties)
         await self._wait(lambda: is_attached(link))
-        if self._node.address is None:
+        if self._node.temporary:
             self.address = link.remote_source.address
 
     async def _drain(self, more: int) -> None:

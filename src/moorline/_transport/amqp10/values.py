@@ -51,6 +51,14 @@ def read_section(payload: memoryview) -> tuple[Any, memoryview]:
     return section.value, payload[size:]
 
 
+def read_sections(payload: bytes) -> dict[int, Any]:
+    sections, rest = {}, memoryview(payload)
+    while rest:
+        code = section_code(rest)
+        sections[code], rest = read_section(rest)
+    return sections
+
+
 def write_sections(*sections: tuple[int, Any]) -> bytes:
     data = proton.Data()
     for code, value in sections:
