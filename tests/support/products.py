@@ -133,6 +133,7 @@ class BrokerJ(Peer):
     """It offers delays on each link, and rejects only where the link's source lists that."""
 
     product = "Apache Qpid Broker-J Core"
+    capabilities = ("ANONYMOUS-RELAY",)
 
     def __init__(self):
         super().__init__()
@@ -144,7 +145,7 @@ class BrokerJ(Peer):
             unroutable = "REJECT_UNROUTABLE" if self._rejects(name) else "DISCARD_UNROUTABLE"
             offered = map(symbol, (unroutable, "DELAYED_DELIVERY"))
             link.target.capabilities.put_object(Array(UNDESCRIBED, Data.SYMBOL, *offered))
-        return super()._resolve(link, terminus, name)
+        return name and super()._resolve(link, terminus, name)
 
     def _route(self, delivery, name, message):
         queues = self._routes(name, message)

@@ -148,8 +148,12 @@ async def test_forced_detaches_lose_nothing_and_cost_no_connection(peer, bus):
     assert peer.count["connections"] == 2
 
 
+@pytest.mark.parametrize("declare", [True, False])
 @pytest.mark.parametrize("product", [BrokerJ, Artemis])
-async def test_a_retry_is_a_delivery_time_and_the_last_failure_a_dead_letter(peer, bus):
+async def test_a_retry_is_a_delivery_time_and_the_last_failure_a_dead_letter(
+    peer, connect, declare
+):
+    bus = await connect(declare=declare)
     peer.create("moorline.events.s.fail", exchange=EVENTS, pattern="order.*")
     service, attempts = moorline.Service("s"), []
     peer._route = routed = Mock(wraps=peer._route)

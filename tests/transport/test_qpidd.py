@@ -15,6 +15,7 @@ from moorline._transport.interface import Exchange, NotFound, Queue, Topology
 from moorline.outbox import Outbox
 from moorline.testing import eventually
 from tests.support import outside
+from tests.support.matrix import slow
 from tests.support.outside import EVENTS, Admin
 from tests.support.products import Qpidd
 from tests.support.stores import status_when
@@ -123,30 +124,35 @@ async def test_a_service_creates_all_that_it_needs(peer, admin, bus, service, na
 
 
 async def test_a_stopped_queue_holds_up_nobody_and_the_outbox_drains(
-    peer, admin, connect, service, name, heard, tmp_path, record_property
+    peer, admin, connect, service, name, heard, tmp_path, record_property, set_timings
 ):
-    rows, others, limit = (400, 5, 250) if peer else (5000, 20, 1000)
-    await admin.create(slow := f"{name}.slow", slow, max_count=limit, **STOPS_EARLY)
+    if peer:
+        set_timings(flow_stop=0.6)  # which a busy machine does not reach
+    rows, others = (500, 5) if peer else (5000, 20)
+    limits = {"max_count": 340, "flow_stop_count": 200, "flow_resume_count": 100}
+    await admin.create(
+        stopped := f"{name}.slow", stopped, **limits if peer else {"max_count": 1000}
+    )
     worker, bus = await connect(), await connect(timeout=0.5 if peer else 3)
     ping = bus.client(name, timeout=10)
     with closing(Outbox(f"sqlite:///{tmp_path}/outbox.db")) as outbox:
         for n in range(rows):
-            outbox.add(slow, n)
+            outbox.add(stopped, n)
         async with (
             worker.serve(service),
             watching_health(bus) as health,
             bus.relay(outbox) as relay,
         ):
-            assert slow in await eventually(lambda: bus.health().blocked)
+            assert stopped in await eventually(lambda: bus.health().blocked)
             await status_when(outbox, state="flow-stopped")
             held = list(relay._sender._outgoing.values())
-            await eventually(lambda: all(each.deadline + 1 < time.monotonic() for each in held))
+            await eventually(lambda: all(each.deadline + 0.2 < time.monotonic() for each in held))
             publishes = [
                 await timed(bus.publish(f"{name}.x", -1, timeout=10)) for _ in range(others)
             ]
             calls = [await timed(ping.call("ping")) for _ in range(others)]
             assert worker.health()
-            async with admin.draining(slow) as drained:
+            async with admin.draining(stopped) as drained:
                 drain = await timed(status_when(outbox, state="flowing", backlog=0))
                 await eventually(lambda: len(drained) >= rows and len(heard) >= rows + others)
             await eventually(bus.health)
@@ -157,11 +163,11 @@ async def test_a_stopped_queue_holds_up_nobody_and_the_outbox_drains(
     assert health == [True, False, True]
 
 
-@pytest.mark.parametrize("kind", ["events", "requests"])
+@pytest.mark.parametrize("kind", ["events", slow("requests")])
 async def test_a_backlog_for_a_stopped_queue_lets_other_messages_past(
     admin, bus, service, name, heard, kind, record_property
 ):
-    await admin.create(slow := f"slow.{name}", slow, **STOPS_EARLY)
+    await admin.create(stopped := f"slow.{name}", stopped, **STOPS_EARLY)
     backlog = range(1100)  # more than one window for all would take
 
     def send(to, n):
@@ -170,14 +176,14 @@ async def test_a_backlog_for_a_stopped_queue_lets_other_messages_past(
         return bus.client(to, timeout=60).cast("note", n=n)
 
     async with bus.serve(service):
-        sending = asyncio.gather(*(send(slow, n) for n in backlog))
+        sending = asyncio.gather(*(send(stopped, n) for n in backlog))
         await eventually(lambda: bus.health().unconfirmed > 1024)
         record_property("seconds", await asyncio.wait_for(timed(send(name, 1)), 10))
         assert await bus.client(name, timeout=10).call("ping") == "pong"
         await eventually(lambda: heard)
-        assert repr(slow) in await eventually(lambda: bus.health().blocked)
+        assert repr(stopped) in await eventually(lambda: bus.health().blocked)
         assert not sending.done()
-        async with admin.draining(slow) as drained:
+        async with admin.draining(stopped) as drained:
             await sending
             await eventually(lambda: len(drained) >= len(backlog))
     assert len({each.message_id for each in drained}) == len(drained) == len(backlog)
@@ -285,7 +291,7 @@ async def test_a_queue_that_is_deleted_has_no_others_message_repeated(admin, bus
     await eventually(lambda: bus.health().blocked)
     await admin.delete("queue", doomed)
     with pytest.raises(moorline.MoorlineError, match="no queue takes"):
-        await bus.client(doomed, timeout=1).cast("m")
+        await bus.client(doomed, timeout=0.5).cast("m")
     async with admin.draining(name) as casts:
         await held
         await eventually(lambda: len(casts) >= 10)
@@ -353,10 +359,32 @@ async def test_a_denial_names_what_was_denied(admin, bus, name):
     assert await admin.has("unwritable.q")  # to one who may only read it
 
 
+async def test_others_queues_are_consumed_and_sent_to(admin, bus, name, heard):
+    await admin.create(theirs := f"{name}.theirs")
+    service = moorline.Service(name)
+    service.consume(theirs, retry=ONCE)(lambda n: heard.append(n))
+    async with bus.serve(service):
+        await bus.send(1, queue=theirs)
+        assert await eventually(lambda: heard) == [1]
+
+
+async def test_without_declaring_it_uses_what_is_there(admin, connect, service, name, heard):
+    bus = await connect(declare=False)
+    with pytest.raises(moorline.ConfigError, match="there is no"):
+        await bus.serve(service).__aenter__()
+    assert not await admin.has(name)
+    async with (await connect()).serve(service):
+        pass
+    async with bus.serve(service):
+        assert await bus.client(name).call("ping") == "pong"
+        await bus.publish(name, 1)
+        await bus.client(name).broadcast("note", n=2)
+        await eventually(lambda: sorted(heard) == [1, 2])
+
+
 async def test_what_is_passive_is_not_created(admin, name):
-    arguments = {"x-expires": 1, "x-single-active-consumer": True}
     for topology in 2 * (
-        Topology(queues=(Queue(name, arguments, passive=True),)),
+        Topology(queues=(Queue(name, {"x-expires": 1}, passive=True),)),
         Topology((Exchange(name, "topic", passive=True),)),
     ):
         with pytest.raises(NotFound, match=name):

@@ -221,7 +221,8 @@ class Worker:
             own = tuple(q for q in wanted.queues if not q.name.startswith(delays.PREFIX))
             async with session.borrow() as connection, at_most(OPERATION_TIMEOUT):
                 try:
-                    await session.consuming.declare(connection, Topology(queues=own))
+                    if connection.manages:  # elsewhere, it needs only what it consumes
+                        await session.consuming.declare(connection, Topology(queues=own))
                 except Fault as fault:  # any other is for its consumers to wait out
                     if isinstance(fault, Refused):
                         raise

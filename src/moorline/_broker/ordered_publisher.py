@@ -10,8 +10,8 @@ from typing import Generic
 
 from moorline._broker import hooks
 from moorline._broker.backoff import delay
-from moorline._broker.publisher import Publisher
 from moorline._broker.outgoing import Destination, OnStop, Outgoing, cause_of
+from moorline._broker.publisher import Publisher
 from moorline._broker.send_window import Row, SendWindow
 from moorline._broker.session import Session
 from moorline._errors import (
@@ -24,13 +24,17 @@ from moorline._errors import (
 )
 
 
+def in_order(destination: Destination) -> Destination:
+    return replace(destination, on_stop=OnStop.OUTLAST, ordered=True)
+
+
 class OrderedPublisher(ABC, Generic[Row]):
     """What a relay and a link have in common. Subclasses say what each outcome means."""
 
     def __init__(self, session: Session, destination: Destination, max_pause: float) -> None:
         self.stopped = False  # by a failure, until a later row has its outcome
         self._session = session
-        self._destination = replace(destination, on_stop=OnStop.OUTLAST, ordered=True)
+        self._destination = in_order(destination)
         self._max_pause = max_pause
         self._window: SendWindow[Row] = SendWindow()
         self._outgoing: dict[Row, Outgoing] = {}

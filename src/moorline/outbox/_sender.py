@@ -11,7 +11,7 @@ from functools import lru_cache, partial
 from typing import Any, cast
 
 from moorline import _json
-from moorline._broker.ordered_publisher import OrderedPublisher
+from moorline._broker.ordered_publisher import OrderedPublisher, in_order
 from moorline._broker.outgoing import Destination, Outgoing, cause_of
 from moorline._broker.publisher import Publisher
 from moorline._broker.session import Session
@@ -153,7 +153,7 @@ def _is_foreign(row: Row) -> bool:
 
 @lru_cache(maxsize=1024)
 def _foreign_destination(exchange: str, key: str) -> Destination:
-    direct = sending.destination_of(Message(exchange, key, b""))
+    direct = in_order(sending.destination_of(Message(exchange, key, b"")))
     return replace(
         direct, name=f"outbox to {direct.name}", retry_returned=None, retry_rejected=None
     )

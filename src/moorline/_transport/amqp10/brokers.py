@@ -15,6 +15,7 @@ from moorline._transport.interface import (
     Exchange,
     Fault,
     Feature,
+    Forbidden,
     Message,
     NotFound,
     Queue,
@@ -111,12 +112,12 @@ class Qpid(Broker):
         for feature, cure in topology.needs.items():
             await self._require(feature, cure, topology)
         for queue in topology.queues:
-            if "x-single-active-consumer" in queue.arguments and not queue.passive:
+            if "x-single-active-consumer" in queue.arguments:
                 raise self._lacks(Feature.SINGLE_ACTIVE)
         await self._declare_exchanges(topology)
         for queue in topology.queues:
-            arguments = {} if queue.passive else queue.arguments
-            if "x-expires" in arguments:
+            arguments = queue.arguments
+            if "x-expires" in arguments and not queue.passive:
                 await self._declare_temporary(queue, topology)
             elif "x-message-ttl" in arguments and "x-dead-letter-routing-key" in arguments:
                 onward = arguments["x-dead-letter-routing-key"]
@@ -139,16 +140,20 @@ class Qpid(Broker):
 
     async def _require(self, feature: Feature, cure: str, topology: Topology) -> None:
         if feature is Feature.RETURNS:
-            await self._find(exchange := topology.exchanges[0])
-            if REJECT_UNROUTABLE not in await self._offers(exchange):
-                raise Refused(self.no_returns(exchange.name), cure)
-        elif feature is not Feature.DELAYS:
+            for exchange in topology.exchanges[:1]:  # without one, the first message finds out
+                await self._find(exchange)
+                if REJECT_UNROUTABLE not in await self._offers(exchange):
+                    raise Refused(self.no_returns(exchange.name), cure)
+        elif feature is not Feature.DELAYS or not await self._can_delay():
             raise self._lacks(feature, cure)
-        elif _DELAYED_DELIVERY not in symbols(self._stream.connection.remote_offered_capabilities):
-            # Broker-J says so only on a link, and of every queue alike.
-            queues = sorted(topology.queues, key=lambda each: each.passive)
-            if not queues or _DELAYED_DELIVERY not in await self._offers(queues[0]):
-                raise self._lacks(feature, cure)
+
+    async def _can_delay(self) -> bool:
+        """Broker-J says so only on a link, but on any, such as one that names no target."""
+        offered = symbols(self._stream.connection.remote_offered_capabilities)
+        if _DELAYED_DELIVERY not in offered and "ANONYMOUS-RELAY" in offered:
+            async with self._job("say whether it can delay a message") as job:
+                offered = await job.probe(Node(None))
+        return _DELAYED_DELIVERY in offered
 
     async def _declare_exchanges(self, topology: Topology) -> None:
         """Those that only feed a queue are the business of whoever binds it."""
@@ -169,7 +174,7 @@ class Qpid(Broker):
     async def _find(self, wanted: Queue | Exchange) -> None:
         try:
             await self._offers(wanted)
-        except Refused:
+        except Forbidden:
             if not (wanted.passive and isinstance(wanted, Queue)):
                 raise
             async with self._job(
@@ -203,7 +208,7 @@ class Qpid(Broker):
             yield
         except Refused as fault:
             text = f"{self._product} refuses to {action}: {fault.reason}"
-            raise type(fault)(text, cure if "ACL" in text else fault.cure) from None
+            raise type(fault)(text, cure if isinstance(fault, Forbidden) else fault.cure) from None
 
     def _missing(self, wanted: Queue | Exchange) -> Fault:
         text = f"{self._product} has no {label(wanted)}"

@@ -42,8 +42,6 @@ class Qpidd(Qpid):
         await self._holders.pop(queue).close()
 
     async def _require(self, feature: Feature, cure: str, topology: Topology) -> None:
-        if feature is Feature.RETURNS:
-            raise Refused(self.no_returns(topology.exchanges[0].name), cure)
         raise self._lacks(feature, cure)
 
     async def _declare_exchanges(self, topology: Topology) -> None:

@@ -19,21 +19,17 @@ from moorline._transport.amqp10.faults import from_condition
 from moorline._transport.amqp10.stream import Stream
 from moorline._transport.interface import (
     Fault,
+    Forbidden,
     Message,
     NotFound,
     Outcome,
     Oversized,
     Refused,
+    Unencodable,
     Verdict,
 )
 
 _MAX_TARGETS = 100  # beyond so many, idle links are detached
-# A link is detached with these over one message, and would be again.
-_OVER_A_MESSAGE = (
-    "amqp:unauthorized-access",
-    "amqp:link:message-size-exceeded",
-    "amqp:decode-error",
-)
 # qpidd names the key, and then a line of its source.
 _DENIED_KEY = re.compile(r" with routing-key (.*?)(?: \([^()]+:\d+\))?$", re.DOTALL)
 
@@ -133,13 +129,12 @@ class Sender(Channel):
         if self._broker.manages:
             self.abandon(Fault(str(fault)) if owed else fault)  # it says nothing of the unsettled
             return
-        condition = link.remote_condition
         named = _DENIED_KEY.search(fault.reason) if isinstance(fault, Refused) else None
         key = named and named[1]
         traced = any(message.routing_key == key for message, _, _ in owed)
         missing = isinstance(fault, NotFound) and self._broker.is_queue(node)
-        if owed and not traced and condition and condition.name in _OVER_A_MESSAGE:
-            self.abandon(fault)  # for the caller to find out which
+        if owed and not traced and isinstance(fault, Forbidden | Oversized | Unencodable):
+            self.abandon(fault)  # it was over one of them, and the caller finds out which
         elif target.attached:
             del self._targets[node]
             for message, _, done in owed:
