@@ -3,6 +3,8 @@
 import pytest
 
 import moorline
+from moorline._broker import declarations
+from moorline._transport import rabbitmq
 from moorline.testing import eventually
 from tests.support.matrix import AMQP10, any_url  # noqa: F401
 from tests.support.tools import Gate, logged
@@ -64,3 +66,21 @@ async def test_a_subscription_goes_on_after_a_consumer_timeout(bus, caplog):
 async def test_a_pattern_with_too_many_wildcards_is_refused_with_the_limit(bus):
     with pytest.raises(moorline.ConfigError, match="two # at most"):
         await bus.serve(hearing(lambda: 0, "#.a.#.b.#")).__aenter__()
+
+
+@pytest.mark.rabbitmq43
+async def test_a_queue_without_the_lost_consumers_timeout_is_shared_and_stays_so(
+    bus, raw, cluster, moorline_vhost, monkeypatch
+):
+    def arguments(queue):
+        return cluster.api("GET", f"queues/{moorline_vhost}/{queue}")["arguments"]
+
+    monkeypatch.setattr(rabbitmq, "_found_without", set())
+    old = declarations.unconsumed("s").arguments  # as moorline 0.1.0 declares it
+    cluster.api("PUT", f"queues/{moorline_vhost}/s", {"durable": True, "arguments": old})
+    (service := hearing(lambda: 0, "e")).method(lambda: "pong", name="ping")
+    async with bus.serve(service):
+        assert rabbitmq.DISCONNECTED_TIMEOUT in arguments("moorline.events.s.h")
+        await raw.delete("s")
+        await eventually(lambda: raw.holds("s", consumers=1))
+        assert (arguments("s"), await bus.client("s").call("ping")) == (old, "pong")

@@ -43,7 +43,7 @@ async def test_a_service_runs_with_exactly_what_export_prints(
     await asyncio.to_thread(cluster.api, "POST", "definitions", json.loads(printed))
     plan = "topology", "plan", TARGET, "--publishes", "--management", operator.management
     code, said, _ = await processes.command(*plan)
-    assert (code, said.count("warning")) == (0, cluster.version >= (4, 3)), said
+    assert (code, said.count("warning")) == (0, 0), said
 
     worker = await processes.worker("everything", "--url", f"{operator.url_of(user)}?declare=false")
     async with bus.serve(shop), bus.watch() as events:

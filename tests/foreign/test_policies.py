@@ -109,16 +109,16 @@ async def test_a_length_limit_that_rejects_loses_nothing_and_is_no_problem(bus, 
 async def test_under_expires_a_worker_that_can_tell_keeps_retries_and_dead_letters(
     connect, operator, raw
 ):
-    operator.set_policy({"expires": 10_000})
+    operator.set_policy({"expires": 20_000})
     bus, attempts = await connect(management=operator.management), []
     await raw.declare(declarations.quorum("unattended"))
-    async with bus.serve(failing(moorline.Retry(attempts=2, delay=25), attempts)):
+    async with bus.serve(failing(moorline.Retry(attempts=2, delay=45), attempts)):
         await raw.publish("moorline.events", "e", b"{")
         await bus.publish("e", 1)
-        await eventually(lambda: len(attempts) == 2, 60)
+        await eventually(lambda: len(attempts) == 2, 80)
         assert await raw.lacks("unattended")
         assert [each.body for each in await waiting_dead(bus, "s", 2)] == [b"{", b"1"]
-    assert attempts[1][1] - attempts[0][1] >= 25
+    assert attempts[1][1] - attempts[0][1] >= 45
 
 
 @pytest.mark.slow

@@ -70,6 +70,7 @@ class Broker:
             for each in definitions[kind]:
                 if not each["name"].startswith("test."):
                     each.setdefault("internal", False)  # RabbitMQ 4.3 leaves it out
+                    each["arguments"].pop("x-consumer-disconnected-timeout", None)  # only 4.3's
                     found[kind][without_ids(each["name"])] = {key: each[key] for key in fields}
         for each in definitions["bindings"]:
             if not (target := without_ids(each["destination"])).startswith("test."):

@@ -22,7 +22,7 @@ from moorline._transport.interface import Fault, receiving
 
 log = logging.getLogger("moorline")
 
-_FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0  # a new queue's policy may show only after 5 s
+_FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
 _RENEWALS = 4  # in the time that a queue takes to expire
 
 
@@ -45,7 +45,7 @@ class PolicyCheck:
                 await self._renew(queue.name)
             expiries = (each.definition["expires"] / 1000 / _RENEWALS for each in self._expiring)
             await asyncio.sleep(max(_FIRST_PAUSE, min((pause, *expiries))))
-            pause = min(2 * pause, _LONGEST_PAUSE)
+            pause = min(1.25 * pause, _LONGEST_PAUSE)
 
     async def _check(self) -> None:
         settings = self._session.settings
@@ -54,6 +54,10 @@ class PolicyCheck:
         found: list[QueueInfo] = await self._detached.call(lambda: api.queues(self._queues))
         for harm in policies.survey(found, endpoint.vhost):
             self._say(logging.ERROR, f"{harm.text}. Exempt moorline's queues with: {harm.cure}")
+        known = max((each.definition for each in found), key=len, default={})
+        for each in found:  # RabbitMQ 3 shows a new queue's policy only after 10 s
+            if each.effective_policy_definition is None:
+                each.effective_policy_definition = known
         self._expiring = [each for each in found if _needs_renewing(each)]
 
     async def _renew(self, queue: str) -> None:

@@ -3,24 +3,24 @@
 from typing import Any
 
 from moorline._transport.interface import Queue
+from moorline._transport.rabbitmq import DISCONNECTED_TIMEOUT
 
 # RabbitMQ 4 deletes a message after 20 deliveries unless told otherwise, and 3.10 takes its value
 # for "no limit", -1, to mean "at the first requeue". moorline counts deliveries itself.
 NO_DELIVERY_LIMIT = 1_000_000_000
 
-#: For so many milliseconds RabbitMQ 4.3 keeps what a consumer held when its node was lost.
-DISCONNECTED_TIMEOUT = 1
-_LOST_CONSUMER = {"x-consumer-disconnected-timeout": DISCONNECTED_TIMEOUT}
+#: RabbitMQ 4.3 would keep what a consumer held for a minute after its node is lost.
+AT_ONCE = 1
 
 
 def quorum(name: str, arguments: dict[str, Any] | None = None) -> Queue:
+    return unconsumed(name, {DISCONNECTED_TIMEOUT: AT_ONCE} | (arguments or {}))
+
+
+def unconsumed(name: str, arguments: dict[str, Any] | None = None) -> Queue:
+    """A quorum queue that a process of 0.1.0 may be the second to declare, even in an upgrade."""
     kind = {"x-queue-type": "quorum", "x-delivery-limit": NO_DELIVERY_LIMIT}
     return Queue(name, kind | (arguments or {}))
-
-
-def private(name: str, idle: float, arguments: dict[str, Any] | None = None) -> Queue:
-    """One with a pooled name, which no older release declares with other arguments."""
-    return quorum(name, expiring(idle) | _LOST_CONSUMER | (arguments or {}))
 
 
 def expiring(idle: float) -> dict[str, Any]:
@@ -42,4 +42,4 @@ def forwarding_through(exchange: str) -> dict[str, Any]:
 
 
 def dead_letters(service: str) -> Queue:
-    return quorum(f"moorline.dead.{service}")
+    return unconsumed(f"moorline.dead.{service}")

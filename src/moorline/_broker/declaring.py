@@ -8,12 +8,10 @@ from contextlib import suppress
 from dataclasses import replace
 
 from moorline._transport.interface import (
-    Conflict,
     Connection,
     Exchange,
     Forbidden,
     NotFound,
-    Queue,
     Refused,
     Topology,
 )
@@ -56,16 +54,8 @@ async def has_exchange(connection: Connection, name: str) -> bool:
 async def _declare(connection: Connection, topology: Topology, cure: str) -> None:
     await _look_for(connection, topology, cure)
     rest = _without_passive(topology)
-    if not (rest.exchanges or rest.queues or rest.bindings or rest.needs):
-        return
-    try:
+    if rest.exchanges or rest.queues or rest.bindings or rest.needs:
         await connection.declare(rest)
-    except Conflict as conflict:
-        if not _is_about_timeout(conflict):
-            raise
-        for queue in rest.queues:
-            await _take_as_found(connection, queue)
-        await connection.declare(replace(rest, queues=()))
 
 
 async def _look_for(connection: Connection, topology: Topology, cure: str) -> None:
@@ -79,19 +69,6 @@ async def _look_for(connection: Connection, topology: Topology, cure: str) -> No
             if fault.is_passing:
                 raise
             raise Refused(f"there is no {kind} {name!r}", cure) from None
-
-
-async def _take_as_found(connection: Connection, queue: Queue) -> None:
-    try:
-        await connection.declare(Topology(queues=(queue,)))
-    except Conflict as conflict:
-        if not _is_about_timeout(conflict):
-            raise
-
-
-def _is_about_timeout(conflict: Conflict) -> bool:
-    """RabbitMQ 4.3 compares that argument last of ours, and lets each consumer override it."""
-    return "inequivalent arg 'x-consumer-timeout'" in conflict.reason
 
 
 def _without_passive(topology: Topology) -> Topology:

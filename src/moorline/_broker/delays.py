@@ -66,7 +66,7 @@ def _units(seconds: float) -> int:
 
 def _queue(level: int, following: str) -> Queue:
     arguments = declarations.forwarding_through(following) | {"x-message-ttl": UNIT << level}
-    return declarations.quorum(_name(level), arguments)
+    return declarations.unconsumed(_name(level), arguments)
 
 
 def _name(level: int) -> str:

@@ -15,6 +15,7 @@ import msgspec
 from moorline._broker.policies import Policy, QueueInfo, as_planned
 from moorline._core.settings import Endpoint
 from moorline._transport.interface import Binding, Exchange, Fault, Queue
+from moorline._transport.rabbitmq import version_of
 
 T = TypeVar("T")
 Row = dict[str, Any]
@@ -68,7 +69,7 @@ class Api:
                 ) as response:
                     return msgspec.json.decode(response.read(), type=kind)
             except (OSError, ValueError, http.client.HTTPException, msgspec.DecodeError) as error:
-                failures.append(f"{url}: {error}")
+                failures.append(f"{url}, for {path[0]}: {error}")
         raise Fault("; ".join(failures))
 
     def queues(self, names: Collection[str]) -> list[QueueInfo]:
@@ -82,16 +83,18 @@ class Api:
 
     def inventory(self) -> Inventory:
         vhost = self._endpoint.vhost
-        version = re.findall(r"\d+", str(self.get(Row, "overview").get("rabbitmq_version")))
+        policies = self._policies("policies"), self._policies("operator-policies")
         return Inventory(
             vhost,
-            tuple(map(int, version[:2])),
+            version_of(self.get(Row, "overview").get("rabbitmq_version")),
             [each["name"] for each in self.get(list[Row], "nodes")],
-            self.get(list[QueueInfo], "queues", vhost),
+            [
+                as_planned(each, *policies) if each.effective_policy_definition is None else each
+                for each in self.get(list[QueueInfo], "queues", vhost)
+            ],
             list(map(_exchange, self.get(list[Row], "exchanges", vhost))),
             [_binding(each) for each in self.get(list[Row], "bindings", vhost) if each["source"]],
-            self._policies("policies"),
-            self._policies("operator-policies"),
+            *policies,
         )
 
     def _policies(self, kind: str) -> list[Policy]:

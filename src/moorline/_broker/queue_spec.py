@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 from moorline._broker.name_pool import NameLease
 from moorline._transport.interface import Queue, Topology
+from moorline._transport.rabbitmq import CONSUMER_TIMEOUT
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +46,7 @@ class QueueSpec:
 
     def with_consumer_timeout(self, seconds: float) -> "QueueSpec":
         """RabbitMQ 3.12 to 4.2 read it from the queue, as first declared, and not the consumer."""
-        timeout = {"x-consumer-timeout": round(seconds * 1000)}
+        timeout = {CONSUMER_TIMEOUT: round(seconds * 1000)}
         queues = tuple(
             replace(queue, arguments={**queue.arguments, **timeout})
             if queue.name == self.queue

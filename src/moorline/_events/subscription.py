@@ -33,7 +33,7 @@ class Subscription:
     def retry_queue(self, seconds: float) -> Queue:
         """One for each delay, since a queue expires only the message at its head."""
         milliseconds = max(1, round(seconds * 1000))
-        return declarations.quorum(
+        return declarations.unconsumed(
             f"moorline.retry.{self.service}.{self.handlers[0].name}.{milliseconds}",
             declarations.forwarding_to(self.own.queue) | {"x-message-ttl": milliseconds},
         )

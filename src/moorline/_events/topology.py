@@ -56,7 +56,7 @@ def watch(
 
 
 def _lease(name: str, idle: float) -> QueueSpec:
-    queue = declarations.private(f"{name}.lease", idle)
+    queue = declarations.quorum(f"{name}.lease", declarations.expiring(idle))
     topology = Topology(queues=(queue,), needs={Feature.MANAGEMENT: "Watch without a lease"})
     return QueueSpec(queue.name, topology, keep=True)
 
@@ -98,4 +98,6 @@ def _watched(
 
 def _watch_queue(name: str, idle: float) -> Queue:
     limits = {"x-max-length": WATCH_BACKLOG, "x-max-length-bytes": WATCH_BACKLOG_BYTES}
-    return declarations.private(name, idle, limits | {"x-overflow": "drop-head"})
+    return declarations.quorum(
+        name, declarations.expiring(idle) | limits | {"x-overflow": "drop-head"}
+    )

@@ -68,4 +68,4 @@ class RpcFormat:
         return call
 
     def _private(self, name: str) -> Queue:
-        return declarations.private(name, self._tuning.idle_queue_expiry)
+        return declarations.quorum(name, declarations.expiring(self._tuning.idle_queue_expiry))

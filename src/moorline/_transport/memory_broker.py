@@ -282,7 +282,7 @@ def _takes(exchange: Exchange, binding: Binding, message: Message) -> bool:
 
 
 def _significant(queue: Queue) -> Queue:
-    arguments = {k: v for k, v in queue.arguments.items() if k != "x-consumer-timeout"}
+    arguments = {k: v for k, v in queue.arguments.items() if not k.startswith("x-consumer-")}
     return Queue(queue.name, arguments, queue.durable, queue.auto_delete)
 
 

@@ -3,12 +3,13 @@
 from collections.abc import Iterator, Sequence
 
 from moorline._broker import policies
-from moorline._broker.declarations import DISCONNECTED_TIMEOUT
+from moorline._broker.declarations import AT_ONCE
 from moorline._broker.management import Inventory
 from moorline._broker.policies import QueueInfo
 from moorline._cli.doctor.findings import Finding, about
+from moorline._transport.rabbitmq import DISCONNECTED_TIMEOUT
 
-_LOST_CONSUMER = "consumer-disconnected-timeout"
+_LOST_CONSUMER = DISCONNECTED_TIMEOUT.removeprefix("x-")
 
 
 def of_replicas(queues: Sequence[QueueInfo], found: Inventory) -> Finding:
@@ -32,12 +33,16 @@ def of_policies(queues: Sequence[QueueInfo], found: Inventory) -> Iterator[Findi
         yield about(harm.queues, "problem", "policies", f"{harm.text}. Queues", harm.cure)
     if not harms:
         yield Finding("ok", "policies", "no policy that breaks a guarantee")
-    # As an argument, it would keep a process of 0.1.0 from declaring the same queue.
     shared = [each for each in queues if each.is_ours and "x-expires" not in each.arguments]
-    slow = [q for q in shared if _LOST_CONSUMER not in q.definition and not q.is_unconsumed]
+    slow = [
+        each
+        for each in shared
+        if not (each.is_unconsumed or DISCONNECTED_TIMEOUT in each.arguments)
+        if _LOST_CONSUMER not in each.definition
+    ]
     if slow and not harms and found.version >= (4, 3):
         priority = 1 + max((each.priority for each in found.policies), default=0)
-        definition = slow[0].definition | {_LOST_CONSUMER: DISCONNECTED_TIMEOUT}
+        definition = slow[0].definition | {_LOST_CONSUMER: AT_ONCE}
         yield about(
             (each.name for each in slow),
             *("warning", "failover", "queues that may keep a lost node's messages for a minute"),

@@ -10,9 +10,10 @@ from moorline._cli.doctor import queues as checks
 from moorline._cli.doctor.findings import Finding, about
 from moorline._events.topology import EXCHANGE
 from moorline._transport.interface import Binding, Queue, Topology
+from moorline._transport.rabbitmq import CONSUMER_TIMEOUT, DISCONNECTED_TIMEOUT
 
 _APPLY = "Run moorline topology apply, or import what moorline topology export prints"
-_ADVISORY = "x-consumer-timeout"
+_ADVISORY = dict.fromkeys((CONSUMER_TIMEOUT, DISCONNECTED_TIMEOUT))
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,4 +82,4 @@ def label(binding: Binding) -> str:
 
 
 def _differs(wanted: Queue, found: QueueInfo) -> bool:
-    return {**wanted.arguments, _ADVISORY: None} != {**found.arguments, _ADVISORY: None}
+    return {**wanted.arguments, **_ADVISORY} != {**found.arguments, **_ADVISORY}

@@ -4,11 +4,12 @@ import asyncio
 import math
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
+from typing import Any
 
 from pika import spec
 
 from moorline._core.settings import Endpoint
-from moorline._transport import sockets
+from moorline._transport import rabbitmq, sockets
 from moorline._transport.amqp091.channel import Channel
 from moorline._transport.amqp091.faults import translate, translate_opening
 from moorline._transport.amqp091.handshake import ControlChannel
@@ -31,9 +32,7 @@ async def dial(endpoint: Endpoint) -> Connection:
     control = ControlChannel(stream)
     await sockets.connect(stream, endpoint)
     try:
-        properties = await control.log_in(endpoint)
-        cluster = str(properties.get("cluster_name", ""))
-        connection = Amqp091Connection(stream, control, endpoint, cluster)
+        connection = Amqp091Connection(stream, control, endpoint, await control.log_in(endpoint))
         if (
             endpoint.broker_heartbeat != endpoint.heartbeat
         ):  # the broker's own heartbeats are too rare
@@ -51,11 +50,12 @@ class Amqp091Connection:
     manages = True
 
     def __init__(
-        self, stream: Stream, control: ControlChannel, endpoint: Endpoint, cluster: str
+        self, stream: Stream, control: ControlChannel, endpoint: Endpoint, broker: dict[str, Any]
     ) -> None:
         self.closed: asyncio.Future[Fault] = asyncio.get_running_loop().create_future()
         self.blocked: str | None = None
-        self.cluster = cluster
+        self.cluster = str(broker.get("cluster_name", ""))
+        self._version = rabbitmq.version_of(broker.get("version"))
         self.on_unblocked: Callable[[], None] = lambda: None
         self._stream, self._control = stream, control
         self._slower_while_blocked = (endpoint.broker_heartbeat or math.inf) / endpoint.heartbeat
@@ -64,7 +64,7 @@ class Amqp091Connection:
 
     async def declare(self, topology: Topology) -> None:
         try:
-            await self._declare(topology)
+            await rabbitmq.declare(self._declare, self._version, topology)
         except Refused as refusal:
             if cure := topology.cure(refusal.reason):
                 raise type(refusal)(refusal.reason, cure) from None

@@ -43,6 +43,10 @@ class RabbitMQ(Broker):
         return Node(_path("queues", queue))
 
     async def declare(self, topology: Topology) -> None:
+        version = rabbitmq.version_of(self._stream.connection.remote_properties.get("version"))
+        await rabbitmq.declare(self._declare, version, topology)
+
+    async def _declare(self, topology: Topology) -> None:
         for exchange in (each for each in topology.exchanges if each.if_missing):
             with suppress(Refused):  # it has other attributes, or is not ours to configure
                 async with self._job() as job:
