@@ -1,5 +1,7 @@
 """What RabbitMQ 4.3 does otherwise. Most of these hold on any version."""
 
+import asyncio
+
 import pytest
 
 import moorline
@@ -84,3 +86,19 @@ async def test_a_queue_without_the_lost_consumers_timeout_is_shared_and_stays_so
         await raw.delete("s")
         await eventually(lambda: raw.holds("s", consumers=1))
         assert (arguments("s"), await bus.client("s").call("ping")) == (old, "pong")
+
+
+@pytest.mark.rabbitmq43
+async def test_buses_that_settle_together_lose_no_connection(cluster, url, moorline_vhost):
+    def markers():
+        found = cluster.api("GET", f"exchanges/{moorline_vhost}")
+        return [each["name"] for each in found if ".marker." in each["name"]]
+
+    for _ in range(5):
+        buses = await asyncio.gather(
+            *(moorline.connect(url, resubscribe_wait=0.5) for _ in range(9))
+        )
+        await eventually(lambda: markers() == ["moorline.marker.settled"])
+        await asyncio.gather(*(each.close() for each in buses))
+        assert [each.health().counters.reconnects for each in buses] == [0] * 9
+        cluster.api("DELETE", f"exchanges/{moorline_vhost}/moorline.marker.settled")

@@ -11,6 +11,7 @@ import moorline
 from moorline import links
 from moorline._broker import declarations
 from moorline.testing import eventually
+from tests.conftest import rabbitmq_version
 from tests.support.sites import Sink, between, numbered
 from tests.support.tools import Gate, in_batches
 
@@ -77,7 +78,8 @@ async def test_a_reader_of_dead_letters(connect, raw, victim, victim_url):
     async def read_through_the_kill():
         async with dead._reading():
             await asyncio.to_thread(victim.kill)
-            await eventually(lambda: raw.holds(queue.name, ready=8), 20)
+            patience = 20 if rabbitmq_version() < (4, 3) else 80  # see docs/policies.md
+            await eventually(lambda: raw.holds(queue.name, ready=8), patience)
 
     with pytest.raises(moorline.OutcomeUnknown):
         await read_through_the_kill()

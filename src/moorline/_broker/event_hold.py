@@ -150,9 +150,10 @@ class EventHold:
                     self._changed.notify()
         async with asyncio.timeout(OPERATION_TIMEOUT):
             with suppress(Refused):
-                last = Binding(_TEMPORARY.name, _SETTLED.name, "", to_exchange=True)
-                await connection.declare(Topology((_SETTLED, _TEMPORARY), bindings=(last,)))
-                await connection.unbind(last)  # which deletes an auto-delete exchange
+                await connection.declare(Topology((_SETTLED,)))
+                # Not by a last unbinding. On RabbitMQ 4.3, a binding that crosses the deletion of
+                # its source leaves an exchange that can be neither listed nor declared.
+                await connection.delete_exchange(_TEMPORARY.name)
             if await _has(connection, _SETTLED.name):
                 self._marker = _SETTLED.name
 

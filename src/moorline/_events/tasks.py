@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from moorline import _json
-from moorline._broker.outgoing import Destination, Outgoing
+from moorline._broker.outgoing import Destination, OnStop, Outgoing
 from moorline._codecs import celery
 from moorline._errors import InvalidResult, MoorlineError, NotSent
 from moorline._events.processor import EventJob, EventProcessor
@@ -20,7 +20,7 @@ from moorline._handling.service import EventHandler
 
 log = logging.getLogger("moorline")
 
-_RESULTS = Destination("results of tasks", limited=False)
+_RESULTS = Destination("results of tasks", limited=False, on_stop=OnStop.GIVE_UP, vital=False)
 
 
 class TaskProcessor(EventProcessor):

@@ -139,6 +139,10 @@ class MemoryConnection:
         with self.state() as (state, _):
             state.delete(queue)
 
+    async def delete_exchange(self, name: str) -> None:
+        with self.state() as (state, _):
+            state.delete_exchange(name)
+
     async def purge(self, queue: str) -> None:
         with self.state() as (state, _):
             state.queue(queue).ready.clear()

@@ -108,6 +108,9 @@ class Connection:
     async def delete(self, queue: str) -> None:
         await self.ask(partial(self._inner.delete, queue))
 
+    async def delete_exchange(self, name: str) -> None:
+        await self.ask(partial(self._inner.delete_exchange, name))
+
     async def purge(self, queue: str) -> None:
         await self.ask(partial(self._inner.purge, queue))
 

@@ -12,7 +12,7 @@ from moorline._events.topology import EXCHANGE
 from moorline._transport.interface import Binding, Queue, Topology
 from moorline._transport.rabbitmq import CONSUMER_TIMEOUT, DISCONNECTED_TIMEOUT
 
-_APPLY = "Run moorline topology apply, or import what moorline topology export prints"
+_APPLY = "Run moorline topology apply. Workers that may declare make them as they need them"
 _ADVISORY = dict.fromkeys((CONSUMER_TIMEOUT, DISCONNECTED_TIMEOUT))
 
 

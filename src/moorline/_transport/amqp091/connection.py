@@ -106,6 +106,10 @@ class Amqp091Connection:
         async with self._channel() as channel:
             await channel.request(spec.Queue.Delete(0, queue))
 
+    async def delete_exchange(self, name: str) -> None:
+        async with self._channel() as channel:
+            await channel.request(spec.Exchange.Delete(0, name))
+
     async def purge(self, queue: str) -> None:
         async with self._channel() as channel:
             await channel.request(spec.Queue.Purge(0, queue))

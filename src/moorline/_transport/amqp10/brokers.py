@@ -63,6 +63,9 @@ class Broker(ABC):
     @abstractmethod
     async def delete(self, queue: str) -> None: ...
 
+    async def delete_exchange(self, name: str) -> None:
+        raise Refused(f"over AMQP 1.0, {self._product} cannot delete an exchange")
+
     async def purge(self, queue: str) -> None:
         raise Refused(f"over AMQP 1.0, {self._product} cannot purge a queue")
 

@@ -61,6 +61,7 @@ class ProtonConnection:
         self.on_unblocked: Callable[[], None] = lambda: None
         self.manages, self.declare, self.unbind = broker.manages, broker.declare, broker.unbind
         self.inspect, self.delete = broker.inspect, broker.delete
+        self.delete_exchange = broker.delete_exchange
         self.purge, self.renew = broker.purge, broker.renew
         self._stream = stream
         self._broker = broker

@@ -83,6 +83,10 @@ class RabbitMQ(Broker):
         async with self._job() as job:
             await job.request("DELETE", _path("queues", queue))
 
+    async def delete_exchange(self, name: str) -> None:
+        async with self._job() as job:
+            await job.request("DELETE", _path("exchanges", name))
+
     async def purge(self, queue: str) -> None:
         async with self._job() as job:
             await job.request("DELETE", _path("queues", queue, "messages"))
