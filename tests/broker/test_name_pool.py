@@ -126,7 +126,7 @@ async def test_a_failed_broadcast_is_replayed_only_while_its_queue_has_a_worker(
     assert (await dead.replay(), await dead.count()) == ((), 1)
 
 
-async def test_a_login_that_may_not_lease_a_name_uses_one_once(bus, connect, operator, raw):
+async def test_a_login_that_may_not_claim_a_name_uses_one_once(bus, connect, operator, raw):
     async with bus.serve(echoing()):
         caller = await connect(operator.login("^reply_", r"^amq\.default$", "^reply_"))
         assert await caller.client("s").call("echo", n=1) == 1
@@ -149,3 +149,12 @@ async def test_the_pool_grows_with_those_alive_at_once_even_if_they_are_killed(n
     async with moorline.connect(URL) as bus, bus.serve(echoing()):
         await in_batches(60, 3, job)
     assert len(names) < 40
+
+
+async def test_a_broadcast_queue_has_its_services_consumer_timeout(bus, cluster, operator):
+    for timeout in (7200, 3600):
+        (service := moorline.Service("s", consumer_timeout=timeout)).method(lambda: 0, name="m")
+        async with bus.serve(service):
+            [name] = (each for each in bus.health().subscriptions if "_fanout_" in each)
+            queue = cluster.api("GET", f"queues/{operator.vhost}/{name}")
+            assert queue["arguments"]["x-consumer-timeout"] == 1000 * timeout

@@ -108,3 +108,12 @@ async def test_cluster_up_prints_a_working_url_and_leaves_nothing_running(offlin
     await up.drain()
     with pytest.raises(ConnectionRefusedError):
         socket.create_connection(("127.0.0.1", described["nodes"][0]["port"]))
+
+
+async def test_tail_goes_on_past_messagepack_that_json_has_no_form_for(bus, processes):
+    tail = processes.start("-m", "moorline", "tail", "--count", "2")
+    await tail.says("watching")
+    await bus.publish("odd", {True: 1}, codec="msgpack")
+    await bus.publish("plain", {"n": 1}, codec="msgpack")
+    assert await tail.exit_code() == 0
+    assert tail.output.splitlines()[-2:] == ["odd <not JSON: {True: 1}>", 'plain {"n":1}']

@@ -115,7 +115,9 @@ async def test_a_client_gets_results_and_errors(bus, client, service, runs):
             await client.run("shop.unknown")
         with pytest.raises(Exception, match="cannot encode for Celery"):
             await client.run("shop.opaque")
-        assert len(await waiting_dead(bus, "s", 3)) == 3
+        letters = await waiting_dead(bus, "s", 3)
+    assert [each.name for each in letters] == ["shop.fail", "shop.add", "shop.unknown"]
+    assert all(each.message_id == each.headers["id"] for each in letters)
 
 
 @pytest.mark.each_broker
@@ -166,7 +168,8 @@ async def test_a_feature_that_is_not_honoured_is_refused_by_name_and_kept(
 
     def send():
         add(chord=add()).apply_async()
-        (add() | add()).apply_async()
+        with pytest.raises(InvalidTaskError, match="a chain"):
+            (add() | add()).apply_async().get(timeout=30)
         add().apply_async(link=add())
         add().apply_async(link_error=add())
         add(time_limit=5).apply_async()
@@ -199,7 +202,9 @@ async def test_with_an_inbox_a_repeated_task_is_answered_and_not_run(
         assert await client.run("shop.add", 1, task_id="same") == {"cents": 11}
         with app_for(client.app.conf.broker_url) as other:
             assert await Client(other).run("shop.add", 1, task_id="same") == {"cents": 11}
-    assert len(runs) == 1
+            assert len(runs) == 1
+        with app_for(client.app.conf.broker_url) as other:
+            assert await Client(other).run("shop.add", 2, task_id="same") == {"cents": 12}
 
 
 async def test_a_celery_worker_runs_tasks_from_an_outbox(bus, processes, tmp_path):

@@ -1,5 +1,6 @@
 """JSON, MessagePack, bytes, text and a user's own codec, as events on the memory broker."""
 
+import json
 import math
 import pickle
 import zlib
@@ -17,6 +18,7 @@ from hypothesis import strategies as st
 
 import moorline
 from moorline import _codecs, _json
+from moorline._codecs import celery
 from moorline._transport.interface import Message
 from moorline.testing import eventually
 from tests.support.tools import waiting_dead
@@ -93,6 +95,9 @@ def hearing(annotation, codec):
         ("msgpack", Decimal, 0.1, Decimal("0.1")),
         ("bytes", bytes, bytearray(b"\xff"), b"\xff"),
         ("bytes", bytes, b"", b""),
+        ("cloudevents", pydantic.RootModel[bytes], b"test", pydantic.RootModel[bytes](b"test")),
+        ("cloudevents", list[bytes], [b"\xff"], [b"\xff"]),
+        ("celery", bytes, [bytearray(b"\xff")], b"\xff"),
         ("text", str, "naïve 1", "naïve 1"),
         (Lines(), Point, Point(3), Point(3)),
         (Lines(), Plain, {"id": 3}, Plain(3)),
@@ -105,6 +110,7 @@ async def test_a_value_arrives_as_it_was_sent(bus, codec, annotation, sent, expe
         assert await eventually(lambda: got) == [expected]
 
 
+AN_EVENT = {"headers": {f"ce-{name}": "1.0" for name in ("specversion", "id", "source", "type")}}
 PICKLED = pickle.dumps(1), {"content_type": "application/x-python-serialize"}
 
 
@@ -119,6 +125,14 @@ PICKLED = pickle.dumps(1), {"content_type": "application/x-python-serialize"}
         ("msgpack", int, b"1", {}, "it is JSON"),
         ("json", int, msgpack.packb(49), {"content_type": "application/msgpack"}, "MessagePack"),
         ("text", str, b"\xff", {}, "not valid text"),
+        ("text", bytes | None, b"test", {}, "Expected `bytes"),
+        (
+            "cloudevents",
+            bytes,
+            b"test",
+            AN_EVENT | {"content_type": "text/plain"},
+            "Expected `bytes",
+        ),
         ("text", str, b"x", {"content_type": "text/plain; charset=punycode"}, "not supported"),
         (Lines(), Point, b"x", {}, "Lines raised ValueError"),
         *((codec, Any, *PICKLED, "never unpickles") for codec in ("json", "msgpack", "text")),
@@ -183,6 +197,24 @@ async def test_a_value_that_would_not_arrive_is_not_sent(bus, codec, value, erro
         await bus.publish("e", value, codec=codec)
 
 
+async def test_a_compressed_task_is_held_to_the_workers_limit(connect, raw):
+    bus, (service, _) = await connect(max_message_size=2000), hearing(str, "celery")
+    headers = {"task": "e", "id": "1", "compression": "application/x-gzip"}
+    async with bus.serve(service):
+        await raw.publish("moorline.events", "e", zlib.compress(b" " * 3000), headers=headers)
+        [letter] = await waiting_dead(bus, "s", 1)
+    assert "more than the limit, 2000 bytes" in letter.error
+
+
+@pytest.mark.parametrize(
+    "args", [(10**5000,), (object(),), ("\ud800",), ()], ids=["huge", "opaque", "surrogate", "none"]
+)
+def test_any_exception_has_a_form_for_celery(args):
+    assert (
+        json.loads(celery.failure(Message("", "", b""), ValueError(*args)))["status"] == "FAILURE"
+    )
+
+
 async def test_a_handler_that_no_bytes_could_fit_is_refused_at_the_start(bus):
     with pytest.raises(moorline.ConfigError, match="must be bytes"):
         await bus.serve(hearing(str, "bytes")[0]).__aenter__()
@@ -192,8 +224,8 @@ async def test_a_watcher_goes_by_the_content_type(bus):
     codecs = "json", "msgpack", "text", "cloudevents", moorline.CloudEvents(structured=True)
     async with bus.watch() as events:
         for codec in codecs:
-            await bus.publish("e", "1", codec=codec)
-        assert [(await anext(events)).payload for _ in codecs] == ["1"] * 5
+            await bus.publish("e", "a", codec=codec)
+        assert [(await anext(events)).payload for _ in codecs] == ["a"] * 5
 
 
 values = st.recursive(

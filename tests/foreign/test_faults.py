@@ -11,7 +11,7 @@ from moorline._transport.interface import Queue
 from moorline.testing import eventually
 from tests.support.logins import operator_fixture  # noqa: F401
 from tests.support.raw import Raw
-from tests.support.tools import waiting_dead
+from tests.support.tools import Gate, waiting_dead
 
 CLASSIC = {"x-queue-type": "classic", "x-max-priority": 5}
 
@@ -24,7 +24,8 @@ async def test_a_classic_queues_poison_is_found_though_it_counts_no_deliveries(
     bus, raw, processes, service
 ):
     await raw.declare(Queue("legacy", CLASSIC))
-    for n in range(-1, 10):
+    await raw.publish("", "legacy", b"-1", headers={"x-delivery-count": 1})  # as a shovel leaves it
+    for n in range(10):
         await bus.send(n, queue="legacy")
     for _ in range(12):
         worker = processes.launch(service)
@@ -89,3 +90,31 @@ async def test_nothing_is_lost_through_a_kill_of_a_classic_queues_own_node(
         await eventually(bus.health)
         assert await bus.dead_letters("s").count() == 0
     print(f"{len(arrived) - len(numbers)} copies;", bus.health().counters)
+
+
+async def test_a_running_handler_settles_no_other_message_with_the_same_body(
+    moorline_broker, moorline_bus
+):
+    moorline_broker.add_queue("q")
+    raw, service, gate = Raw(moorline_broker.url), moorline.Service("s"), Gate()
+
+    @service.consume("q", concurrency=2)
+    async def handle(context: moorline.Context):
+        await gate.wait(context.name)
+
+    async with moorline_bus.serve(service):
+        await raw.publish("", "q", b"1", type="paid")
+        await gate.reached()
+        moorline_broker.disconnect()
+        state = moorline_broker._state
+        state.queue("q").ready[0].message.type = "shipped"  # and another consumer has the first
+        await gate.reached(2)
+        gate.open()
+    assert gate.arrived == ["paid", "shipped"]
+
+
+async def test_sending_to_many_queues_at_once_takes_few_channels(moorline_broker, moorline_bus):
+    for n in range(300):
+        moorline_broker.add_queue(f"q{n}")
+    await asyncio.gather(*(moorline_bus.send(n, queue=f"q{n}") for n in range(300)))
+    assert sum(len(each.ends) for each in moorline_broker._connections) <= 16

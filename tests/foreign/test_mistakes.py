@@ -2,6 +2,14 @@ import pytest
 
 import moorline
 
+TASK = {"queue": "q", "codec": "celery", "name": "t"}
+
+
+class Waiting(moorline.Codec):
+    def encode(self, value): ...
+
+    async def decode(self, body, annotation): ...
+
 
 def handler(payload): ...
 
@@ -23,6 +31,10 @@ def other(payload): ...
         ({"queue": "q", "codec": "xml"}, moorline.ConfigError, "use json, msgpack"),
         ({"queue": "q", "codec": moorline.Codec}, moorline.ConfigError, "an instance of"),
         ({"queue": "q", "codec": "celery"}, moorline.InvalidMessage, "name="),
+        (TASK | {"headers": {"timelimit": 5}}, moorline.InvalidMessage, "timelimit cannot be"),
+        (TASK | {"headers": {"countdown": 5}}, moorline.InvalidMessage, "give eta"),
+        (TASK | {"headers": {"expires": 60}}, moorline.InvalidMessage, "ISO 8601"),
+        ({"queue": "q", "codec": Waiting()}, moorline.ConfigError, "cannot be async"),
         ({"queue": "q", "codec": "cloudevents"}, moorline.InvalidMessage, "name="),
     ],
 )

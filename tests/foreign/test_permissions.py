@@ -58,6 +58,9 @@ async def test_a_service_runs_with_exactly_what_export_prints(
     assert "in attempt 3" in letter.error
     assert await raw.holds("theirs", ready=1)
     assert "refused" not in worker.output
+    await raw.delete("moorline.retry.s.refuse.50")
+    again = processes.launch("everything", "--url", f"{operator.url_of(user)}?declare=false")
+    await again.says("there is no queue 'moorline.retry.s.refuse.50'")
     [granted] = json.loads(printed)["permissions"]
     assert granted["configure"] == (
         r"^(s_fanout_[0-9a-f]{32}|reply_[0-9a-f]{32}|moorline\.tally\.[0-9a-f]{32})$"
@@ -125,7 +128,8 @@ async def test_plan_apply_and_prune_follow_a_service_as_it_changes(
 
     write(("kept", "a"), ("empty", "b"), ("full", "c"))
     code, said = await run("plan")
-    assert (code, "queue moorline.retry.s.full.1000" in said) == (1, True)
+    assert (code, "queue moorline.events.s.full" in said, ".retry." in said) == (1, True, False)
+    assert "moorline.retry.s.full.1000" in (await run("plan", "--url", f"{raw.url}?declare=0"))[1]
     assert await run("apply") == (0, "1 exchanges, 9 queues and 3 bindings are in place\n")
     await bus.publish("c")
     await raw.declare(Queue("moorline.events.s.theirs"))

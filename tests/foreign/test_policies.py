@@ -44,10 +44,12 @@ async def problems(bus, operator):
 
 def obey(operator, cure):
     """What rabbitmqctl would do with it."""
-    _, command, *_, priority, name, pattern, definition = shlex.split(cure)
-    kind = {"set_policy": "policies", "set_operator_policy": "operator-policies"}[command]
-    policy = {"pattern": pattern, "definition": json.loads(definition), "priority": int(priority)}
-    operator.cluster.api("PUT", f"{kind}/{operator.vhost}/{name}", policy | {"apply-to": "queues"})
+    for command in cure.split(" && "):
+        _, verb, *_, priority, name, pattern, definition = shlex.split(command)
+        kind = {"set_policy": "policies", "set_operator_policy": "operator-policies"}[verb]
+        policy = {"pattern": pattern, "definition": json.loads(definition), "apply-to": "queues"}
+        path = f"{kind}/{operator.vhost}/{name}"
+        operator.cluster.api("PUT", path, policy | {"priority": int(priority)})
 
 
 @pytest.mark.each_broker
@@ -74,9 +76,8 @@ async def test_a_worker_names_an_operators_policy_and_the_command_exempts_every_
         assert "max-length = 3 deletes the oldest messages" in said
         code, printed, _ = await processes.command("doctor", "--management", operator.management)
         assert (code, "the operator policy 'theirs'" in printed) == (1, True)
-        await asyncio.to_thread(
-            cluster.nodes[0].ctl, *shlex.split(said.partition("rabbitmqctl")[2])
-        )
+        for command in said.split("rabbitmqctl")[1:]:
+            await asyncio.to_thread(cluster.nodes[0].ctl, *shlex.split(command.rstrip(" &")))
         for n in range(10):
             await bus.publish("e", n)
         assert len(await waiting_dead(bus, "s", 10)) == 10
@@ -197,7 +198,16 @@ RETRY = declarations.forwarding_to("q") | {"x-message-ttl": 1000}
     ],
 )
 def test_only_what_a_queue_is_open_to_is_a_harm(arguments, policy, keys):
-    assert policies.harms(declarations.quorum("q", arguments).arguments, policy).keys() == keys
+    assert harms("q", arguments, policy) == keys
+
+
+def harms(name, arguments, policy):
+    arguments = dict(declarations.quorum(name, arguments).arguments)
+    return policies.harms(QueueInfo(name, arguments, effective_policy_definition=policy)).keys()
+
+
+def test_a_limit_that_rejects_is_a_harm_where_delays_end():
+    assert harms("moorline.requeued.s.q", RETRY, {"max-length": 3}) == {"max-length"}
 
 
 def test_a_harm_is_put_down_to_the_policy_that_has_it():
@@ -207,5 +217,14 @@ def test_a_harm_is_put_down_to_the_policy_that_has_it():
     planned = policies.as_planned(queue, users, operators)
     [harm] = policies.survey([planned], "/", users, operators)
     assert (harm.text.split("'")[1], shlex.split(harm.cure)[7]) == ("high", "6")
-    exempt = Policy("moorline", shlex.split(harm.cure)[9], {}, priority=6)
-    assert policies.as_planned(queue, [*users, exempt], []).policy == "moorline"
+    assert shlex.split(harm.cure)[-3:-1] == ["moorline-a b'", "^a\\ b'$"]
+
+
+async def test_exempting_one_service_leaves_another_exempt(bus, operator):
+    operator.set_policy(HARMFUL["message-ttl"])
+    for name in ("shop", "billing"):
+        (service := moorline.Service(name)).method(lambda: 0, name="m")
+        async with bus.serve(service):
+            [problem] = await problems(bus, operator)
+        obey(operator, problem.cure)
+    assert await problems(bus, operator) == []

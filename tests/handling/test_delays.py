@@ -59,11 +59,11 @@ async def send(bus, seconds):
 async def test_a_deleted_level_comes_back_and_makes_nothing_early(net, broker):
     broker._state.declare(Topology(queues=(Queue("q"),)), 0)
     async with moorline.connect(URL) as bus, bus.serve(tasks(ran := [])):
-        await send(bus, 128 + 4)
+        await send(bus, 128 + 7)
         await asyncio.sleep(127)
         broker._state.delete("moorline.delay.4000")
-        await eventually(lambda: ran, 70)
-    assert 0 <= ran[0] < 60
+        await eventually(lambda: ran, 180)
+    assert 5 < ran[0] < 180
 
 
 @in_virtual_time
@@ -76,7 +76,8 @@ async def test_what_has_lost_its_queue_is_kept_and_holds_up_no_level(net, broker
         broker._state.delete(next(each for each in broker._state.queues if "requeued" in each))
         await asyncio.sleep(100)
         [letter] = await bus.dead_letters("moorline.delay").list()
-    assert letter.queue.startswith("moorline.requeued.s.q")
+        assert await bus.dead_letters("moorline.delay").replay() == (letter.id,)
+    assert len(broker._state.queue("q").ready) == 1
 
 
 @pytest.mark.each_broker

@@ -9,6 +9,7 @@ import sqlalchemy as sa
 import moorline
 from moorline._transport.interface import Binding, Exchange, Queue
 from moorline.testing import eventually
+from tests.support.matrix import on_database
 from tests.support.stores import open_outbox_fixture, outbox_fixture, status_when  # noqa: F401
 
 EVENTS = Exchange("moorline.events", "topic")
@@ -83,8 +84,28 @@ async def test_only_those_who_send_need_the_table(bus, raw, open_outbox, db):
     outbox.add("e")
     with pytest.raises(moorline.ConfigError, match="need the table moorline_outbox_messages"):
         outbox.send(1, queue="q")
-    async with bus.relay(outbox, lease=0.5):
-        await status_when(outbox, state="flowing", backlog=0)
+    async with bus.relay(outbox, lease=20):
+        await status_when(outbox, backlog=0)
+        await raw.declare(bindings=[Binding(EVENTS.name, "q", "#")])
         open_outbox()
-        outbox.send(1, queue="q")
-        assert len(await taken(raw, "q", 1)) == 1
+        outbox.send(1, queue="q", key="k")
+        outbox.add("e", 2, key="k")
+        assert [each.body for each in await taken(raw, "q", 2)] == [b"1", b"2"]
+
+
+@on_database("sqlite")
+async def test_a_full_queue_holds_up_only_its_own_rows(bus, raw, outbox):
+    await raw.declare(
+        Queue("full", {"x-max-length": 2, "x-overflow": "reject-publish"}), Queue("q")
+    )
+    for n in range(4):
+        outbox.send(n, queue="full", key="k")
+    outbox.send(4, queue="q")
+    async with bus.relay(outbox, max_pause=0.1):
+        await status_when(outbox, state="unroutable", backlog=2, waiting=2)
+        sent = [
+            *await taken(raw, "q", 1),
+            *await taken(raw, "full", 2),
+            *await taken(raw, "full", 2),
+        ]
+    assert [int(each.body) for each in sent] == [4, 0, 1, 2, 3]

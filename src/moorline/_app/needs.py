@@ -52,7 +52,7 @@ def _of_subscription(subscription: Subscription) -> Iterator[Topology]:
     yield Topology(queues=tuple(map(subscription.retry_queue, waits)))
     if subscription.foreign is not None:
         yield subscription.foreign.topology
-    if first.codec.name == "celery":
+    if first.codec.is_for_tasks:
         yield delays.topology(delays.LEVELS, subscription.own.queue)
 
 

@@ -16,13 +16,14 @@ from moorline._broker.policies import QueueInfo
 from moorline._broker.session import Session
 from moorline._core.url import management_urls
 from moorline._core.waiting import OPERATION_TIMEOUT, at_most
-from moorline._errors import ConfigError, MoorlineError
+from moorline._errors import ConfigError, NotSent, OutcomeUnknown
 from moorline._threads.detached import Detached
 from moorline._transport.interface import Fault, receiving
 
 log = logging.getLogger("moorline")
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 1.0, 60.0
+_CURE = "Check the port, and that the user has the management tag"
 _RENEWALS = 4  # in the time that a queue takes to expire
 
 
@@ -40,9 +41,12 @@ class PolicyCheck:
             try:
                 await self._check()
             except (ConfigError, Fault) as error:
-                self._say(logging.WARNING, f"cannot check the broker's policies: {error}")
+                self._say(logging.WARNING, f"cannot check the broker's policies: {error}. {_CURE}")
             for queue in self._expiring:
-                await self._renew(queue.name)
+                try:
+                    await self._renew(queue.name)
+                except ConfigError as error:
+                    self._say(logging.ERROR, f"cannot keep {queue.name!r} from expiring: {error}")
             expiries = (each.definition["expires"] / 1000 / _RENEWALS for each in self._expiring)
             await asyncio.sleep(max(_FIRST_PAUSE, min((pause, *expiries))))
             pause = min(1.25 * pause, _LONGEST_PAUSE)
@@ -63,7 +67,7 @@ class PolicyCheck:
     async def _renew(self, queue: str) -> None:
         """Whoever is reading dead letters must see them all."""
         async with (
-            at_most(OPERATION_TIMEOUT, MoorlineError),
+            at_most(OPERATION_TIMEOUT, NotSent, OutcomeUnknown),
             self._session.borrow() as connection,
             locked(connection, queue, 0) if queue.startswith("moorline.dead.") else nullcontext(),
             receiving(connection, queue) as receiver,
@@ -78,5 +82,5 @@ class PolicyCheck:
 
 
 def _needs_renewing(queue: QueueInfo) -> bool:
-    harms = policies.harms(queue.arguments, queue.definition)
+    harms = policies.harms(queue)
     return queue.is_unconsumed and "expires" in harms and "delivery-limit" not in harms

@@ -273,7 +273,7 @@ class Worker:
 def _processor(
     subscription: Subscription, worker: WorkerContext, quarantine: Quarantine
 ) -> EventProcessor:
-    if subscription.handlers[0].codec.name != "celery":
+    if not subscription.handlers[0].codec.is_for_tasks:
         return EventProcessor(subscription, worker, quarantine)
     from moorline._events.tasks import TaskProcessor  # only for those who use it
 

@@ -152,8 +152,8 @@ class Consumer:
                 await self.receiver.close()
             connection = self._connector.connection
             if self.source.private and not self.source.keep and connection is not None:
-                if (pooled := self.source.pooled) and pooled.lease.is_held:
-                    await pooled.lease.release(connection, self.source.topology.bindings)
+                if (pooled := self.source.pooled) and pooled.claim.is_held:
+                    await pooled.claim.release(connection, self.source.topology.bindings)
                 else:
                     await connection.delete(self.source.queue)
 

@@ -7,6 +7,7 @@ import urllib.request
 from collections.abc import Collection, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, TypeVar
 from urllib.parse import quote, urlencode
 
@@ -14,7 +15,7 @@ import msgspec
 
 from moorline._broker.policies import Policy, QueueInfo, as_planned
 from moorline._core.settings import Endpoint
-from moorline._transport.interface import Binding, Exchange, Fault, Queue
+from moorline._transport.interface import Binding, Exchange, Fault, Forbidden, Queue
 from moorline._transport.rabbitmq import version_of
 
 T = TypeVar("T")
@@ -59,7 +60,7 @@ class Api:
         tail = (
             "/".join(quote(each, safe="") for each in path) + "?" * bool(query) + urlencode(query)
         )
-        failures = []
+        failures, refused = [], False
         for url in self._urls:
             request = urllib.request.Request(f"{url.rstrip('/').removesuffix('/api')}/api/{tail}")
             request.add_unredirected_header("Authorization", f"Basic {login}")
@@ -70,7 +71,8 @@ class Api:
                     return msgspec.json.decode(response.read(), type=kind)
             except (OSError, ValueError, http.client.HTTPException, msgspec.DecodeError) as error:
                 failures.append(f"{url}, for {path[0]}: {error}")
-        raise Fault("; ".join(failures))
+                refused = refused or getattr(error, "code", None) in (401, 403)
+        raise (Forbidden if refused else Fault)("; ".join(failures))
 
     def queues(self, names: Collection[str]) -> list[QueueInfo]:
         """Those that exist, without listing all the others."""
@@ -83,13 +85,16 @@ class Api:
 
     def inventory(self) -> Inventory:
         vhost = self._endpoint.vhost
-        policies = self._policies("policies"), self._policies("operator-policies")
+        lists = self._policies("policies"), self._policies("operator-policies")
+        policies = lists[0] or [], lists[1] or []
+        # What a queue says of its policy can be 10 s old, so it is worked out where it can be.
+        knows = None not in lists and all(each.is_readable for each in chain(*policies))
         return Inventory(
             vhost,
             version_of(self.get(Row, "overview").get("rabbitmq_version")),
             [each["name"] for each in self.get(list[Row], "nodes")],
             [
-                as_planned(each, *policies) if each.effective_policy_definition is None else each
+                as_planned(each, *policies) if knows and each.is_ours else each
                 for each in self.get(list[QueueInfo], "queues", vhost)
             ],
             list(map(_exchange, self.get(list[Row], "exchanges", vhost))),
@@ -97,10 +102,10 @@ class Api:
             *policies,
         )
 
-    def _policies(self, kind: str) -> list[Policy]:
+    def _policies(self, kind: str) -> list[Policy] | None:
         with suppress(Fault):
             return self.get(list[Policy], kind, self._endpoint.vhost)
-        return []
+        return None
 
 
 def _exchange(row: Row) -> Exchange:

@@ -32,12 +32,12 @@ from moorline._transport.interface import (
 )
 
 
-class NameLease:
-    """Where the broker or the login allows no lease, ``name`` stays one that is used once."""
+class NameClaim:
+    """Where the broker or the login allows no claim, ``name`` stays one that is used once."""
 
     def __init__(self, prefix: str, queue: Callable[[str], Queue]) -> None:
         self.name = self._token = prefix + new_id()
-        self._prefix, self._queue = prefix, queue
+        self.prefix, self._queue = prefix, queue
         self._is_bound = self._is_emptied = self._is_forbidden = False
         self._lock = asyncio.Lock()
 
@@ -61,7 +61,7 @@ class NameLease:
                 self.name, self._is_forbidden = self._token, True
 
     async def release(self, connection: Connection, bindings: Iterable[Binding]) -> None:
-        """Unbind the queue, from the lease last. Raises ``Conflict`` if another has the name."""
+        """Unbind the queue, from the claim last. Raises ``Conflict`` if another has the name."""
         if not await has_exchange(connection, self.name):
             return
         await connection.declare(Topology((self._exchange,)) if self._is_bound else self._whole)
@@ -89,7 +89,7 @@ class NameLease:
         kind = sorted(self._queue("").arguments.items())  # which all holders must declare alike
         for bits in count():
             number = random.randrange(1 << bits, 2 << bits)
-            yield self._prefix + hashlib.sha256(f"{kind} {number}".encode()).hexdigest()[:32]
+            yield self.prefix + hashlib.sha256(f"{kind} {number}".encode()).hexdigest()[:32]
 
     async def _take(self, connection: Connection, name: str) -> bool:
         """To keep a name takes nothing but what a node answers without its cluster."""

@@ -9,6 +9,7 @@ import math
 import re
 import shlex
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,9 +18,11 @@ import msgspec
 from moorline._broker.declarations import NO_DELIVERY_LIMIT
 
 _LENGTHS = "max-length", "max-length-bytes"
+_IN_THE_WAY_OF_DELAYS = "moorline.delay.", "moorline.requeued."
+_RISKY = "expires", "message-ttl", "overflow", "delivery-limit", *_LENGTHS
 _AMPLE_DELIVERIES = 1000
 _ABOVE_MOST = 1000  # as a priority, where the others' are not known
-_OWN_NAME = re.compile(r"moorline\.|(reply|.*_fanout)_[0-9a-f]{32}$")
+_OWN_NAME = re.compile(r"^moorline\.|^(reply|.*_fanout)_[0-9a-f]{32}$")
 
 
 class QueueInfo(msgspec.Struct):
@@ -57,6 +60,13 @@ class Policy(msgspec.Struct, rename="kebab"):
     apply_to: str = "all"
     priority: int = 0
 
+    @property
+    def is_readable(self) -> bool:
+        """RabbitMQ's patterns are PCRE's, and a few are not Python's."""
+        with suppress(re.error):
+            return bool(re.compile(self.pattern))
+        return False
+
 
 @dataclass(frozen=True, slots=True)
 class Harm:
@@ -67,8 +77,9 @@ class Harm:
     cure: str
 
 
-def harms(arguments: Mapping[str, Any], policy: Mapping[str, Any]) -> dict[str, str]:
+def harms(queue: QueueInfo) -> dict[str, str]:
     """By each of the policy's keys that breaks a guarantee on a queue of ours, how."""
+    arguments, policy = queue.arguments, queue.definition
 
     def lowers(key: str) -> bool:
         return bool(0 <= policy.get(key, math.inf) < arguments.get(f"x-{key}", math.inf))
@@ -85,6 +96,8 @@ def harms(arguments: Mapping[str, Any], policy: Mapping[str, Any]) -> dict[str, 
         found["message-ttl"] = "cuts delays short" if waits else f"{ends} messages that wait"
     if not rejects:
         found |= dict.fromkeys(filter(lowers, _LENGTHS), f"{ends} the oldest messages")
+    elif queue.name.startswith(_IN_THE_WAY_OF_DELAYS):
+        found |= dict.fromkeys(filter(lowers, _LENGTHS), "lets one full queue hold up all delays")
     if forwards and not rejects:
         found["overflow"] = "lets a fault lose retries and dead letters as they are moved"
     if lowers("delivery-limit") and policy["delivery-limit"] < _AMPLE_DELIVERIES:
@@ -115,9 +128,7 @@ def survey(
     operator_policies: Sequence[Policy] = (),
 ) -> Iterator[Harm]:
     """Without the lists of policies, a harm is put down to each that its queue has."""
-    harmed = [
-        (q, found) for q in queues if q.is_ours and (found := harms(q.arguments, q.definition))
-    ]
+    harmed = [(q, found) for q in queues if q.is_ours and (found := harms(q))]
     for kind, known in (("policy", policies), ("operator_policy", operator_policies)):
         definitions = {each.name: each.definition for each in known}
         priority = 1 + max((each.priority for each in known), default=_ABOVE_MOST)
@@ -126,22 +137,28 @@ def survey(
             definition = definitions.get(name, own[0][0].definition)
             effects = {(k, how) for _, found in own for k, how in found.items() if k in definition}
             if effects:
-                kept = {k: v for k, v in definition.items() if k not in dict(effects)}
+                kept = {k: v for k, v in definition.items() if k not in _RISKY}
                 names = tuple(sorted(queue.name for queue, _ in own))
-                cure = exemption(kind, vhost, priority, (q.name for q, _ in harmed), kept)
+                cure = exemption(kind, vhost, priority, names, kept)
                 yield Harm(_describe(kind, name, definition, effects), names, cure)
 
 
 def exemption(
     kind: str, vhost: str, priority: int, queues: Iterable[str], definition: Mapping[str, Any]
 ) -> str:
-    """Only the policy of the highest priority applies to a queue, and it cannot be empty."""
-    requests = sorted({re.escape(each) for each in queues if not _OWN_NAME.match(each)})
-    others = "|".join((*requests, "(reply|.*_fanout)_[0-9a-f]{32}"))
+    """Only the policy of the highest priority applies to a queue, and it cannot be empty.
+
+    A queue of requests has its service's name, and a policy of its own that no other replaces.
+    """
     text = json.dumps({**definition, "delivery-limit": NO_DELIVERY_LIMIT})
-    options = "-p", vhost, "--apply-to", "queues", "--priority", str(priority)
-    pattern = rf"^moorline\.|^({others})$"
-    return shlex.join(("rabbitmqctl", f"set_{kind}", *options, "moorline", pattern, text))
+    command = "rabbitmqctl", f"set_{kind}", "-p", vhost, "--apply-to", "queues", "--priority"
+    requests = sorted({each for each in queues if not _OWN_NAME.match(each)})
+    patterns = {"moorline": _OWN_NAME.pattern}
+    patterns |= {f"moorline-{each}": f"^{re.escape(each)}$" for each in requests}
+    return " && ".join(
+        shlex.join((*command, str(priority), name, pattern, text))
+        for name, pattern in patterns.items()
+    )
 
 
 def _describe(
@@ -156,10 +173,7 @@ def _describe(
 
 def _applying(queue: str, policies: Sequence[Policy]) -> Policy | None:
     def applies(policy: Policy) -> bool:
-        try:
-            found = re.search(policy.pattern, queue)
-        except re.error:  # one that only PCRE knows. The broker tells, once the queue exists.
-            return False
-        return found is not None and policy.apply_to in ("all", "queues", "quorum_queues")
+        found = policy.is_readable and re.search(policy.pattern, queue)
+        return bool(found) and policy.apply_to in ("all", "queues", "quorum_queues")
 
     return max(filter(applies, policies), key=lambda each: each.priority, default=None)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from moorline._broker.name_pool import NameLease
+from moorline._broker.name_pool import NameClaim
 from moorline._transport.interface import Queue, Topology
 from moorline._transport.rabbitmq import CONSUMER_TIMEOUT
 
@@ -24,7 +24,7 @@ class QueueSpec:
     @property
     def is_foreign(self) -> bool:
         """It belongs to others, and its type and arguments are unknown."""
-        return self._own.passive
+        return self.declaration.passive
 
     @property
     def is_quorum(self) -> bool:
@@ -46,6 +46,9 @@ class QueueSpec:
 
     def with_consumer_timeout(self, seconds: float) -> "QueueSpec":
         """RabbitMQ 3.12 to 4.2 read it from the queue, as first declared, and not the consumer."""
+        if (pooled := self.pooled) is not None:  # so it is of another pool
+            prefix, named = pooled.claim.prefix, pooled.named
+            return Pooled.first(prefix, lambda name: named(name).with_consumer_timeout(seconds))
         timeout = {CONSUMER_TIMEOUT: round(seconds * 1000)}
         queues = tuple(
             replace(queue, arguments={**queue.arguments, **timeout})
@@ -56,22 +59,26 @@ class QueueSpec:
         return replace(self, topology=replace(self.topology, queues=queues))
 
     @property
-    def _own(self) -> Queue:
+    def declaration(self) -> Queue:
         return next(each for each in self.topology.queues if each.name == self.queue)
 
     def _argument(self, name: str) -> object:
-        return self._own.arguments.get(name)
+        return self.declaration.arguments.get(name)
 
 
 @dataclass(frozen=True, slots=True)
 class Pooled:
-    """How a private queue is made from the name that its process has leased."""
+    """How a private queue is made from the name that its process has claimed."""
 
-    lease: NameLease
+    claim: NameClaim
     named: Callable[[str], QueueSpec]
 
+    @classmethod
+    def first(cls, prefix: str, named: Callable[[str], QueueSpec]) -> QueueSpec:
+        return cls(NameClaim(prefix, lambda name: named(name).declaration), named).source()
+
     def source(self) -> QueueSpec:
-        source = replace(self.named(self.lease.name), private=True, pooled=self)
-        if self.lease.is_held and source.queue == self.lease.name:
-            return replace(source, topology=self.lease.added_to(source.topology))
+        source = replace(self.named(self.claim.name), private=True, pooled=self)
+        if self.claim.is_held and source.queue == self.claim.name:
+            return replace(source, topology=self.claim.added_to(source.topology))
         return source

@@ -99,7 +99,7 @@ class WantedQueue:
         if (pooled := self.source.pooled) is None:
             return False
         async with self._working():
-            await pooled.lease.hold(connection)
+            await pooled.claim.hold(connection)
         before, self.source = self.source, pooled.source()
         return self.source.queue != before.queue
 

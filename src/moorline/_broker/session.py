@@ -96,8 +96,8 @@ class Session:
             return known[0]
         self.check_open()
         idle = [name for name, (each, _) in self._publishers.items() if not len(each)]
-        if idle and len(self._publishers) >= _MAX_PUBLISHERS:
-            publisher, task = self._publishers.pop(idle[-1])
+        while idle and len(self._publishers) >= _MAX_PUBLISHERS:
+            publisher, task = self._publishers.pop(idle.pop())
             publisher.close()
             task.cancel()
         hold = self.hold if destination.held else None

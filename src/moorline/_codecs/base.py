@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from moorline import _json
+from moorline._codecs.limits import body_of
 from moorline._core import header
 from moorline._transport.interface import Message
 
@@ -49,6 +50,11 @@ class MessageCodec(ABC):
 
     name: str
     content_type: str
+    is_for_tasks = False  # its payload is a call's arguments
+
+    def body_of(self, message: Message, max_size: int) -> bytes:
+        """No longer compressed. Raises ``Malformed``."""
+        return body_of(message, max_size)
 
     @abstractmethod
     def write(self, message: Message, payload: Any) -> None:
@@ -56,7 +62,7 @@ class MessageCodec(ABC):
 
     @abstractmethod
     def read(self, message: Message, body: bytes) -> Contents:
-        """``body`` is the message's, no longer compressed. Raises ``Malformed``."""
+        """``body`` is what ``body_of`` gave. Raises ``Malformed``."""
 
     def converter(self, annotation: Any, where: str) -> _json.Converter:
         """Raises ``ConfigError`` for a type that no message could be converted to."""

@@ -3,10 +3,11 @@
 import base64
 import json
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, date, datetime, time
 from decimal import Decimal
+from hashlib import sha256
 from typing import Any
 from uuid import UUID
 
@@ -17,11 +18,12 @@ from moorline._codecs import plain
 from moorline._codecs.base import Contents, MessageCodec, media_type
 from moorline._codecs.compression import expand
 from moorline._core import failures, header
-from moorline._core.settings import DEFAULT_MESSAGE_SIZE
 from moorline._errors import InvalidMessage, TooLarge
 from moorline._transport.interface import Message
 
 _WORKFLOWS = {"chord": "chord", "chain": "chain", "callbacks": "link", "errbacks": "link_error"}
+_RESERVED = {"timelimit", "compression", "stamps", "stamped_headers"}
+_LONGEST_CHAIN = 100
 _ZLIB = "application/x-gzip"  # which is kombu's name for it
 _DEPTH = _json.MAX_DEPTH + 2  # an argument is inside two containers
 
@@ -32,7 +34,7 @@ _WRITERS: dict[type, tuple[str, Callable[[Any], Any]]] = {
     time: ("time", time.isoformat),
     Decimal: ("decimal", str),
     UUID: ("uuid", lambda value: {"hex": value.hex}),
-    bytes: ("base64", lambda value: base64.b64encode(value).decode()),
+    **dict.fromkeys((bytes, bytearray), ("base64", lambda value: base64.b64encode(value).decode())),
 }
 _READERS: dict[str, Callable[[Any], Any]] = {
     "datetime": datetime.fromisoformat,
@@ -53,8 +55,24 @@ class Task:
     expires: float | None
 
 
+class Unsupported(_json.Malformed):
+    """``followers`` are the later tasks of its chain, with only what a result is addressed by."""
+
+    def __init__(self, feature: str, followers: Sequence[Message] = ()) -> None:
+        super().__init__(f"it is a Celery task with {feature}, which moorline does not honour")
+        self.followers = followers
+
+
 class Celery(MessageCodec):
     name, content_type = "celery", "application/json"
+    is_for_tasks = True
+
+    def body_of(self, message: Message, max_size: int) -> bytes:
+        if (compression := message.header("compression")) is None:
+            return super().body_of(message, max_size)
+        if compression != _ZLIB:
+            raise Unsupported(f"compression {compression!r}")
+        return expand(zlib.decompressobj, message.body, max_size)
 
     def write(self, message: Message, payload: Any) -> None:
         if message.type is None:
@@ -66,6 +84,7 @@ class Celery(MessageCodec):
                 f"and not {type(payload).__name__}"
             )
         args, kwargs = ([], arguments) if isinstance(arguments, dict) else (arguments, {})
+        _check_headers(message.headers or {})
         id = message.message_id
         own = {"lang": "py", "task": message.type, "id": id}
         message.headers = {"root_id": id, "retries": 0} | (message.headers or {}) | own
@@ -77,20 +96,19 @@ class Celery(MessageCodec):
         name, id = header.text(headers, "task"), header.text(headers, "id")
         if not name or not id:
             raise _json.Malformed("it is not a task of Celery's protocol 2: it has no task or id")
-        if (compression := headers.get("compression")) == _ZLIB:
-            body = expand(zlib.decompressobj, body, DEFAULT_MESSAGE_SIZE)
-        elif compression is not None:
-            raise _unsupported(f"compression {compression!r}")
         if isinstance(limits := headers.get("timelimit"), list) and any(limits):
-            raise _unsupported("time_limit or soft_time_limit")
+            raise Unsupported("time_limit or soft_time_limit")
         if kind not in (self.content_type, *plain.MSGPACK_TYPES):
-            raise _unsupported(f"the serializer of {kind!r}")
+            raise Unsupported(f"the serializer of {kind!r}")
         match _loads(body) if kind == self.content_type else plain.unpack(body):
             case [list(args), dict(kwargs), dict() | None as embedded]:
-                for key in filter((embedded or {}).get, _WORKFLOWS):
-                    raise _unsupported(f"a {_WORKFLOWS[key]}")
+                for key in filter((get := (embedded or {}).get), _WORKFLOWS):
+                    raise Unsupported(f"a {_WORKFLOWS[key]}", list(_followers(get("chain"))))
                 times = _time(headers, "eta"), _time(headers, "expires")
-                return Contents(name, id, Task(args, kwargs, *times))
+                # Clients choose ids such as "nightly", and use them again with other arguments.
+                return Contents(
+                    name, id, Task(args, kwargs, *times), source=sha256(body).hexdigest()
+                )
         raise _json.Malformed("its body is not Celery's [args, kwargs, embed]")
 
     def converter(self, annotation: Any, where: str) -> _json.Converter:
@@ -112,9 +130,10 @@ def success(task: Message, result: Any) -> bytes:
 
 def failure(task: Message, error: BaseException) -> bytes:
     """Its client makes the exception again from its class's name and its arguments."""
-    short = all(type(each) in _json.SCALARS and len(str(each)) < 2000 for each in error.args)
-    args = error.args if short and 0 < len(error.args) < 10 else [failures.message_of(error)]
-    described = _error(type(error).__module__, type(error).__qualname__, *args)
+    args = error.args if 0 < len(error.args) < 10 and all(map(_is_short, error.args)) else None
+    described = _error(
+        type(error).__module__, type(error).__qualname__, *args or [failures.message_of(error)]
+    )
     return _result(task, "FAILURE", described, failures.traceback_of(error))
 
 
@@ -136,12 +155,35 @@ def _result(task: Message, status: str, result: Any, traceback: str | None = Non
     return _dumps({"task_id": task.header("id")} | fields)
 
 
+def _is_short(value: Any) -> bool:
+    if type(value) is int:
+        return value.bit_length() <= 64
+    return len(value) < 2000 if type(value) is str else type(value) in _json.SCALARS
+
+
 def _error(module: str, name: str, *args: Any) -> dict[str, Any]:
     return {"exc_module": module, "exc_type": name, "exc_message": args}
 
 
-def _unsupported(feature: str) -> _json.Malformed:
-    return _json.Malformed(f"it is a Celery task with {feature}, which moorline does not honour")
+def _followers(chain: Any) -> Iterator[Message]:
+    for signature in chain[:_LONGEST_CHAIN] if isinstance(chain, list) else ():
+        match signature:
+            case {"options": {"task_id": str(id), "reply_to": str(queue)}}:
+                yield Message("", "", b"", headers={"id": id}, reply_to=queue)
+
+
+def _check_headers(headers: dict[str, Any]) -> None:
+    """A wrong one of its own can stop a Celery worker, each time that it is delivered."""
+    if "countdown" in headers:
+        raise InvalidMessage("Celery has no header countdown: give eta, in ISO 8601")
+    for name in headers.keys() & _RESERVED:
+        raise InvalidMessage(f"Celery's header {name} cannot be given")
+    if type(headers.get("retries", 0)) is not int:
+        raise InvalidMessage("Celery's header retries is a whole number")
+    try:
+        _time(headers, "eta"), _time(headers, "expires")
+    except _json.Malformed as error:
+        raise InvalidMessage(f"cannot send the task: {error}") from None
 
 
 def _time(headers: dict[str, Any], name: str) -> float | None:

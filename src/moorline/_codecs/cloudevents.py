@@ -75,6 +75,11 @@ class CloudEvents(MessageCodec):
         name, id, source = attributes["type"], attributes["id"], attributes["source"]
         return Contents(name, id, data, attributes, {}, reread, source)
 
+    def converter(self, annotation: Any, where: str) -> _json.Converter:
+        """Only JSON data can be read again, and only there are bytes in base64."""
+        of_json, native = (_json.converter(annotation, where, native=n) for n in (False, True))
+        return lambda value, reread=None: of_json(value, reread) if reread else native(value)
+
     def _attributes(self, message: Message) -> tuple[dict[str, Any], dict[str, Any]]:
         """The headers that cannot be attributes, and the attributes."""
         if message.type is None:
@@ -101,6 +106,9 @@ def _structured(body: bytes) -> _Read:
     if not isinstance(event := _json.decode(body, _json.MAX_DEPTH + 1), dict):
         raise _json.Malformed("it is not a CloudEvent: it is no JSON object")
     data, encoded = event.pop("data", None), event.pop("data_base64", None)
+    described = Message("", "", b"", content_type=event.get("datacontenttype"))
+    if encoded is None and isinstance(data, str) and not _is_json(media_type(described)):
+        return event, data, None
     if encoded is None:
         return event, data, lambda: _json.decode(body, _json.MAX_DEPTH + 1, True).get("data")
     if data is not None:
@@ -109,8 +117,7 @@ def _structured(body: bytes) -> _Read:
         raw = base64.b64decode(encoded, validate=True)
     except (TypeError, ValueError) as error:
         raise _json.Malformed(f"its data_base64 is not base64: {error}") from None
-    described = Message("", "", b"", content_type=event.get("datacontenttype") or "binary")
-    return event, *_data(described, media_type(described), raw)
+    return event, *_data(described, media_type(described) or "binary", raw)
 
 
 def _binary(message: Message, kind: str, body: bytes) -> _Read:
@@ -124,15 +131,19 @@ def _binary(message: Message, kind: str, body: bytes) -> _Read:
 
 
 def _data(message: Message, kind: str, body: bytes) -> tuple[Any, _json.Reread | None]:
-    if kind.startswith("text/") and not kind.endswith("json"):
+    if kind.startswith("text/") and not _is_json(kind):
         return plain.text_of(message, body), None
     if kind in plain.MSGPACK_TYPES:
         return plain.unpack(body), None
-    if kind and not kind.endswith(("/json", "+json")):
+    if not _is_json(kind):
         return body, None
     if not body:
         return None, None
     return _json.decode(body), partial(_json.decode, body, _json.MAX_DEPTH, True)
+
+
+def _is_json(kind: str) -> bool:
+    return not kind or kind.endswith(("/json", "+json"))
 
 
 def _as_text(time: Any) -> Any:

@@ -90,6 +90,11 @@ class Text(MessageCodec):
         media_type(message)
         return Contents(None, message.message_id, text_of(message, body))
 
+    def converter(self, annotation: Any, where: str) -> _json.Converter:
+        if annotation is bytes:
+            raise ConfigError(f'{where} is bytes, and its codec gives a str: use codec="bytes"')
+        return _json.converter(annotation, where, native=True)
+
 
 class Custom(MessageCodec):
     """A user's codec. It decodes when the handler, and so the annotation, is known."""

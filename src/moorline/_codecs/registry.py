@@ -1,6 +1,7 @@
 """The codec that a user has named. Those that are seldom used are imported on demand."""
 
 from functools import cache
+from inspect import iscoroutinefunction
 
 from moorline._codecs import plain
 from moorline._codecs.base import NO_PICKLE, Codec, MessageCodec
@@ -19,18 +20,20 @@ def lookup(codec: CodecLike) -> MessageCodec:
     if isinstance(codec, MessageCodec):
         return codec
     if isinstance(codec, Codec):
+        if iscoroutinefunction(codec.encode) or iscoroutinefunction(codec.decode):
+            raise ConfigError(f"the methods of {type(codec).__name__} cannot be async")
         return plain.Custom(codec)
     raise ConfigError(f"codec takes a name or an instance of moorline.Codec, not {codec!r:.100}")
 
 
-def for_content_type(content_type: str | None) -> MessageCodec:
-    """For a watcher. Other publishers label JSON with all kinds of types."""
+def for_content_type(content_type: str | None) -> list[MessageCodec]:
+    """Those that a watcher tries. Other publishers label JSON with all kinds of types."""
     found = str(content_type).lower()
     if found in plain.MSGPACK_TYPES:
-        return _named("msgpack")
+        return [_named("msgpack")]
     if found.startswith("application/cloudevents"):
-        return _named("cloudevents")
-    return _named("text" if found == plain.Text.content_type else "json")
+        return [_named("cloudevents")]
+    return [plain.JSON, _named("text")] if found.startswith("text/") else [plain.JSON]
 
 
 @cache

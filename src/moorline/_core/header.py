@@ -59,11 +59,6 @@ def is_brokers(name: object) -> bool:
     return name in ("CC", "BCC") or (isinstance(name, str) and name.startswith(_BROKERS_OWN))
 
 
-def is_counted(headers: Mapping[str, Any] | None) -> bool:
-    """Whether its queue has said how often it was delivered, as a quorum queue does."""
-    return bool(number(headers, "x-acquired-count") or number(headers, "x-delivery-count"))
-
-
 def is_ours(name: object) -> bool:
     return isinstance(name, str) and name.startswith(PREFIX)
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from moorline._broker.outgoing import Destination
 from moorline._codecs import Contents, MessageCodec
-from moorline._codecs.limits import body_of, check_readable
+from moorline._codecs.limits import check_readable
 from moorline._errors import ConfigError
 from moorline._events import topology
 from moorline._handling.acknowledger import routing_key_of
@@ -36,7 +36,7 @@ class EventFormat:
         return contents
 
     def _read(self, message: Message, max_size: int, codec: MessageCodec) -> Contents:
-        return codec.read(message, body_of(message, max_size))
+        return codec.read(message, codec.body_of(message, max_size))
 
     def name_of(self, message: Message, contents: Contents) -> str:
         """That by which the broker has routed it, if it has."""

@@ -111,15 +111,13 @@ class EventProcessor(Pipeline[EventJob]):
         message, own = delivery.message, self._subscription.own.queue
         marked = quarantined or message.headers
         returns = returns_in_quarantine(delivery, quarantined) if marked else None
-        if returns is None and delivery.redeliveries >= self._suspect:
-            self._quarantine.admit(Job(delivery), own)
-            return
-        # A classic queue says that it has delivered a message before, but not how often.
-        uncounted = (
-            foreign and delivery.redeliveries == 1 and not header.is_counted(message.headers)
-        )
+        # A classic queue does not count deliveries, and leaves a count that its publisher copied.
+        uncounted = foreign and delivery.redeliveries > 0
         if uncounted and not self._in_order:
             self._acknowledger.put_back(Job(delivery), own)
+            return
+        if returns is None and not uncounted and delivery.redeliveries >= self._suspect:
+            self._quarantine.admit(Job(delivery), own)
             return
         try:
             limit = self._session.tuning.max_message_size
@@ -317,9 +315,9 @@ async def _wait_full(consumer: Consumer) -> None:
 
 
 def _identity(message: Message) -> object:
-    """Some formats have their ids in the headers."""
-    headers = repr(header.users(message.headers))
-    return message.message_id, message.routing_key, hash(message.body), hash(headers)
+    """Others' messages may have no id, or have it in a header, and differ in one property alone."""
+    rest = repr(([getattr(message, name) for name in _PROPERTIES], header.users(message.headers)))
+    return message.message_id, message.exchange, message.routing_key, hash(message.body), hash(rest)
 
 
 def _properties(message: Message) -> dict[str, Any]:

@@ -12,6 +12,9 @@ from moorline._errors import ConfigError, InvalidMessage
 from moorline._events.wire import HeaderValue, check_text, header_table
 from moorline._transport.interface import Exchange, Message, Topology
 
+# Each is a channel. A queue that stalls holds up only some others, and any number fit.
+_TO_QUEUES = [Destination(f"queues {n}") for n in range(16)]
+
 
 class MessageOptions(TypedDict, total=False):
     """docs/existing-queues.md describes each."""
@@ -83,13 +86,13 @@ def to_message(
 
 
 def destination_of(message: Message) -> Destination:
-    return _destination(message.exchange, "" if message.exchange else message.routing_key)
+    if message.exchange:
+        return _through(message.exchange)
+    return _TO_QUEUES[hash(message.routing_key) % len(_TO_QUEUES)]
 
 
 @lru_cache(maxsize=1024)
-def _destination(exchange: str, queue: str) -> Destination:
-    if not exchange:
-        return Destination(f"queue {queue}")
+def _through(exchange: str) -> Destination:
     # As with an event, each retry of a rejected one would give the queues with room a copy.
     topology = Topology((Exchange(exchange, "direct", passive=True),))
     return Destination(f"exchange {exchange}", topology, retry_rejected=0)

@@ -17,6 +17,7 @@ from moorline._handling.pipeline import Outcome, WorkerContext
 from moorline._handling.quarantine import Quarantine
 from moorline._handling.scheduler import Job
 from moorline._handling.service import EventHandler
+from moorline._transport.interface import Message
 
 log = logging.getLogger("moorline")
 
@@ -28,7 +29,8 @@ class TaskProcessor(EventProcessor):
         self, subscription: Subscription, worker: WorkerContext, quarantine: Quarantine
     ) -> None:
         super().__init__(subscription, worker, quarantine)
-        self._delayer = Delayer(worker.session, worker.acknowledger, subscription.own.queue)
+        queues = subscription.own.queue, subscription.queue
+        self._delayer = Delayer(worker.session, worker.acknowledger, *queues)
 
     async def stop(self) -> None:
         await self._delayer.stop()
@@ -65,8 +67,8 @@ class TaskProcessor(EventProcessor):
     def _expire(self, job: EventJob) -> None:
         log.info("not running %s, which has expired", str(job))
         self._session.counters.expired += 1
-        revoked = celery.revocation(job.delivery.message)
-        self._answer(job, revoked, lambda: self._acknowledger.ack(job.delivery))
+        task = job.delivery.message
+        self._answer(task, celery.revocation(task), lambda: self._acknowledger.ack(job.delivery))
 
     def _conclude(self, job: EventJob, result: object, error: BaseException | None) -> bytes | None:
         """The result is what an inbox keeps, to answer a copy of the task with."""
@@ -83,18 +85,24 @@ class TaskProcessor(EventProcessor):
     def _settle(self, job: EventJob, outcome: Outcome) -> None:
         settle = partial(super()._settle, job, outcome)
         if isinstance(outcome, bytes) and outcome:
-            self._answer(job, outcome, settle)
+            self._answer(job.delivery.message, outcome, settle)
         else:
             settle()
+
+    def _malformed(self, job: Job, error: _json.Malformed) -> None:
+        """A chain's client waits for its last task."""
+        for task in error.followers if isinstance(error, celery.Unsupported) else ():
+            self._answer(task, celery.refusal(task, str(error)), lambda: None)
+        super()._malformed(job, error)
 
     def _dead_letter(self, job: Job, reason: str, traceback: str = "") -> None:
         task, error = job.delivery.message, job.error if isinstance(job, EventJob) else None
         body = celery.refusal(task, reason) if error is None else celery.failure(task, error)
-        self._answer(job, body, partial(super()._dead_letter, job, reason, traceback))
+        self._answer(task, body, partial(super()._dead_letter, job, reason, traceback))
 
-    def _answer(self, job: Job, body: bytes, then: Callable[[], None]) -> None:
+    def _answer(self, task: Message, body: bytes, then: Callable[[], None]) -> None:
         """The task stays unacknowledged until the broker has its result, or will not take that."""
-        task, session = job.delivery.message, self._session
+        session = self._session
         if not (queue := celery.reply_to(task)) or session.closed:
             then()
             return
@@ -102,7 +110,7 @@ class TaskProcessor(EventProcessor):
         def done(error: MoorlineError | None) -> None:
             if error is not None:
                 session.counters.abandoned_replies += 1
-                log.error("gave up on the result of %s: %s", str(job), error)
+                log.error("gave up on the result of task %.300r: %s", task.header("id"), error)
             then()
             self._acknowledger.end()
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from moorline._broker import declarations, watcher_copies
-from moorline._broker.name_pool import NameLease
+from moorline._broker.name_pool import NameClaim
 from moorline._broker.outgoing import Destination
 from moorline._broker.queue_spec import Pooled, QueueSpec
 from moorline._core import header
@@ -49,7 +49,7 @@ def watch(
     connection. So the lease, which gets no messages, expires first, and takes the auto-delete sink
     and filter along.
     """
-    names = NameLease(WATCH_PREFIX, partial(_watch_queue, idle=idle + _AFTER_LEASE))
+    names = NameClaim(WATCH_PREFIX, partial(_watch_queue, idle=idle + _AFTER_LEASE))
     lease = Pooled(names, partial(_lease, idle=idle))
     events = Pooled(names, lambda name: _watched(name, patterns, idle, bind, copied))
     return lease.source(), events.source()

@@ -1,7 +1,9 @@
 """Looking at events as they pass, without a subscription."""
 
 from collections import deque
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 from moorline import _json
@@ -116,11 +118,7 @@ class Watch:
     def _read(self, delivery: Delivery) -> Event | None:
         message, error = delivery.message, None
         try:
-            codec, limit = (
-                for_content_type(message.content_type),
-                self._session.tuning.max_message_size,
-            )
-            read = self._event_format.read(delivery, limit, codec)
+            read = self._decode(delivery)
             name = self._event_format.name_of(message, read)
         except _json.Malformed as malformed:
             read, error = Contents(None, message.message_id, None), str(malformed)
@@ -129,3 +127,11 @@ class Watch:
             return None
         key = header.text(message.headers, header.KEY)
         return Event(name, read.payload, read.id, key, read.headers(message), error)
+
+    def _decode(self, delivery: Delivery) -> Contents:
+        *likely, last = for_content_type(delivery.message.content_type)
+        read = partial(self._event_format.read, delivery, self._session.tuning.max_message_size)
+        for codec in likely:
+            with suppress(_json.Malformed):
+                return read(codec)
+        return read(last)

@@ -25,12 +25,14 @@ _Waiting = tuple[Job, float, Callable[[str], None]]  # and when it is due, by th
 
 
 class Delayer:
-    """For messages that are to come back to one queue. Only the levels in use are declared."""
+    """For messages that are to come back to one ``queue``, or be replayed to their ``origin``."""
 
-    def __init__(self, session: Session, acknowledger: Acknowledger, queue: str) -> None:
+    def __init__(
+        self, session: Session, acknowledger: Acknowledger, queue: str, origin: str
+    ) -> None:
         self._session = session
         self._acknowledger = acknowledger
-        self._queue = queue
+        self._queue, self._origin = queue, origin
         self._now = session.loop.time
         self._waiting: list[_Waiting] = []  # for their levels to be declared
         self._last_due = -math.inf
@@ -62,37 +64,41 @@ class Delayer:
 
     def _move(self, job: Job, seconds: float) -> None:
         exchange, headers = delays.route(seconds, self._queue)
-        copy = copy_aside(self._queue, self._queue, job.delivery, headers)
+        copy = copy_aside(self._queue, self._origin, job.delivery, headers)
         copy.exchange = exchange
         self._acknowledger.move(job, _DELAYS, copy)
 
     async def _keep_declared(self) -> None:
-        connector, backoff = self._session.consuming, Backoff()
-        while self._waiting or self._now() < self._last_due:
+        """Until after the last is due, since it may be waiting for a level that was deleted."""
+        connector, backoff, since = self._session.consuming, Backoff(), self._now()
+        while True:
             connection, count = await connector.wait_connected(), len(self._waiting)
+            levels, started = delays.levels_for(self._last_due - since), self._now()
             try:
-                await self._declare(connection)
+                await self._declare(connection, levels)
             except Refused as refusal:
                 log.error("cannot delay messages for %r: %s", self._queue, refusal)
-                self._release(count, f"it cannot be delayed: {refusal}")
-                self._declared = None, 0
+                self._release(len(self._waiting), f"it cannot be delayed: {refusal}")
+                self._last_due = -math.inf
             except (Fault, TimeoutError):
                 await backoff.wait()
                 continue
             else:
+                self._declared, since = (connection, levels), started
                 self._release(count, None)
+            if not self._waiting and started > self._last_due:
+                self._declared = None, 0
+                return
             connection.closed.add_done_callback(wake := partial(_notify, self._changed))
-            async with at_most(connector.liveness.timings.check_period):
+            async with at_most(connector.liveness.timings.check_period * math.ceil(levels / 4)):
                 await self._changed.wait_for(partial(self._is_needed, connection))
             connection.closed.remove_done_callback(wake)
-        self._declared = None, 0
 
     def _is_needed(self, connection: Connection) -> bool:
         return bool(self._waiting) or connection.closed.done()
 
-    async def _declare(self, connection: Connection) -> None:
+    async def _declare(self, connection: Connection, levels: int) -> None:
         """In turn, since a queue of RabbitMQ 3.10's has no TTL until its creator has its answer."""
-        levels = delays.levels_for(self._last_due - self._now())
         topology, declare = delays.topology(levels, self._queue), self._session.consuming.declare
         async with asyncio.timeout(_DECLARING):
             if self._session.tuning.declare:
@@ -100,7 +106,6 @@ class Delayer:
                     await declare(connection, topology)
             else:  # its login may look only for what it publishes to
                 await declare(connection, Topology(topology.exchanges[-levels:]))
-        self._declared = connection, levels
 
     def _release(self, count: int, refusal: str | None) -> None:
         released, self._waiting = self._waiting[:count], self._waiting[count:]

@@ -225,7 +225,7 @@ class Service:
         def register(function: F) -> F:
             handler, others = make(_label_of(queue), function), self.consumers.get(queue, [])
             if not patterns:
-                is_task = handler.codec.name == "celery"
+                is_task = handler.codec.is_for_tasks
                 pattern = f"{function.__module__}.{_name_of(function)}" if is_task else "#"
                 handler = replace(handler, patterns=(pattern,))
             for other in others:

@@ -3,7 +3,6 @@
 from typing import Any
 
 from moorline._broker import declarations
-from moorline._broker.name_pool import NameLease
 from moorline._broker.outgoing import Destination
 from moorline._broker.queue_spec import Pooled, QueueSpec
 from moorline._core.settings import Tuning
@@ -48,13 +47,13 @@ class RpcFormat:
             binding = Binding(exchange.name, name, service)
             return QueueSpec(name, Topology((exchange,), (self._private(name),), (binding,)))
 
-        return Pooled(NameLease(f"{exchange.name}_", self._private), named).source()
+        return Pooled.first(f"{exchange.name}_", named)
 
     def replies(self) -> QueueSpec:
         def named(name: str) -> QueueSpec:
             return QueueSpec(name, Topology(queues=(self._private(name),)))
 
-        return Pooled(NameLease("reply_", self._private), named).source()
+        return Pooled.first("reply_", named)
 
     def message(self, exchange: str, key: str, body: bytes, id: str | None = None) -> Message:
         return Message(exchange, key, body, id, content_encoding="utf-8")

@@ -10,6 +10,7 @@ from moorline._transport.interface import Conflict, Forbidden, NotFound, Queue, 
 CONSUMER_TIMEOUT, DISCONNECTED_TIMEOUT = "x-consumer-timeout", "x-consumer-disconnected-timeout"
 
 # Queues that moorline 0.1.0 has declared. Should they be lost, it must be able to share the new.
+# That outlasts any connection. A namesake on another broker only goes without the argument too.
 _found_without: set[str] = set()
 
 # RabbitMQ gives one code to several causes, and only its text tells them apart.

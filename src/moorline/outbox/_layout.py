@@ -14,12 +14,15 @@ class Rows:
 
     table: sa.FromClause
     only: sa.ColumnElement[bool] = sa.true()  # noqa: RUF009
+    in_one_state: bool = True
 
     def select(self, *columns: Any) -> sa.Select[Any]:
         return sa.select(*(columns or [self.table.c.id])).where(self.only)
 
     def first(self, limit: int | None, *columns: Any) -> sa.Select[Any]:
-        return self.select(*columns).order_by(self.table.c.id).limit(limit)
+        # They are all in one state, but only so does PostgreSQL see that an index has the order.
+        state = [MESSAGES.c.parked] if self.table is MESSAGES and self.in_one_state else []
+        return self.select(*columns).order_by(*state, self.table.c.id).limit(limit)
 
 
 class Layout:

@@ -244,12 +244,18 @@ class Relay:
                 _store.hold(db, row, parked, clip(reason))
             _store.delete(db, sent, held_too)
 
+        def read(db: sa.Connection) -> list[Row]:
+            rows, layout = _store.fetch(db, self._layout, kept, count, size), self._layout
+            if not layout.has_messages and any(row.event_key for row in rows):
+                self._layout = layout_of(db)  # a table that is new may have their predecessors
+            return rows if self._layout is layout else read(db)
+
         def write_and_read() -> list[Row]:
             if finished:
                 self._database.run_briefly(write)
             if count <= 0 or size <= 0:
                 return []
-            return self._database.run(_store.fetch, self._layout, kept, count, size)
+            return self._database.run(read)
 
         rows = await self._queries.call(write_and_read)
         del sender.confirmed[: len(confirmed)], sender.set_aside[: len(set_aside)]

@@ -87,7 +87,7 @@ class OutboxSender(OrderedPublisher[Row]):
             done(error)
             return
         deadline = session.loop.time() + session.tuning.timeout
-        done = partial(_wait_if_refused, done) if _is_foreign(row) else done
+        done = partial(_wait_if_refused, row, done) if _is_foreign(row) else done
         self._submit(row, Outgoing(message, deadline, done, row.require_subscriber))
 
     def _publisher(self, row: Row) -> Publisher:
@@ -160,11 +160,11 @@ def _foreign_destination(exchange: str, key: str) -> Destination:
 
 
 def _wait_if_refused(
-    done: Callable[[MoorlineError | None], None], error: MoorlineError | None
+    row: Row, done: Callable[[MoorlineError | None], None], error: MoorlineError | None
 ) -> None:
-    """A missing exchange or permission is like a missing queue, and holds up no other row."""
-    refused = error is not None and isinstance(cause_of(error), ConfigError)
-    done(Undeliverable(str(error)) if refused else error)
+    """So it holds up no other row. But a rejection by an exchange has given some queues a copy."""
+    waits = ConfigError if row.exchange else ConfigError | Rejected
+    done(Undeliverable(str(error)) if error and isinstance(cause_of(error), waits) else error)
 
 
 def _message(row: Row, app_id: str) -> Message:

@@ -115,8 +115,9 @@ def _merged(db: sa.Connection, queries: Sequence[sa.Select[Any]]) -> Sequence[An
 
 def delete(db: sa.Connection, rows: Sequence[Row], held_too: bool) -> None:
     """After a restore or a failover, an id alone could stand for an event that was never sent."""
-    for table in (QUEUED, MESSAGES, HELD) if held_too else (QUEUED, MESSAGES):
-        own = [row for row in rows if (row.exchange is not None) is (table is MESSAGES)]
+    events = [row for row in rows if row.exchange is None]
+    messages = [row for row in rows if row.exchange is not None]
+    for table, own in ((QUEUED, events), (HELD, events if held_too else []), (MESSAGES, messages)):
         delete_rows(db, table, id=[r.id for r in own], message_id=[r.message_id for r in own])
 
 
@@ -158,15 +159,17 @@ class Choice:
             *([] if self.rows is None else [c.id.in_(self.rows)]),
             *([] if self.name is None else [c.name == self.name]),
         ]
-        return Rows(table, sa.and_(c.id > after, *conditions))
+        return Rows(table, sa.and_(c.id > after, *conditions), self.parked is not None)
 
 
 def take_held(db: sa.Connection, choice: Choice, put_back: bool, after: int = 0) -> list[int]:
     """One batch of them."""
-    chosen = (choice.within(each.table, after) for each in layout_of(db).parked)
-    found = [list(db.scalars(each.first(_MOVE_BATCH).with_for_update())) for each in chosen]
-    taken = sorted(chain(*found))[:_MOVE_BATCH]
-    events, messages, *_ = [*([id for id in ids if id <= taken[-1]] for ids in found), []]
+    chosen = {each.table: choice.within(each.table, after) for each in layout_of(db).parked}
+    found = {t: db.scalars(r.first(_MOVE_BATCH).with_for_update()).all() for t, r in chosen.items()}
+    taken = sorted(chain(*found.values()))[:_MOVE_BATCH]
+    events, messages = (
+        [id for id in found.get(t, ()) if id <= taken[-1]] for t in (HELD, MESSAGES)
+    )
     if events and put_back:
         columns = [HELD.c[column.name] for column in QUEUED.c]
         source = sa.select(*columns).where(HELD.c.id.in_(events))

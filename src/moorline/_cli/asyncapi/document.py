@@ -78,7 +78,8 @@ class _Document:
         signature, payload = handler.signature, self._payload(handler)
         operation = {"action": "receive", **_prose(signature), "x-queue": subscription.queue}
         if subscription.foreign is not None:
-            name, queue = key(signature.name), {"name": subscription.queue}
+            name = key(handler.patterns[0] if handler.codec.is_for_tasks else signature.name)
+            queue = {"name": subscription.queue}
             binding = {"amqp": {"is": "queue", "queue": queue}}
             channel = {"address": subscription.queue, "bindings": binding}
             carried = self._carry(f"queues.{handler.name}", channel, name, payload, handler.codec)
@@ -93,7 +94,7 @@ class _Document:
 
     def _payload(self, handler: EventHandler) -> Schema:
         signature = handler.signature
-        if handler.codec.name == "celery":
+        if handler.codec.is_for_tasks:
             parts = [{"type": "array"}, self._arguments(signature) | {"required": []}, {}]
             return {"type": "array", "items": parts}
         parameter = next(iter(signature.converters), None)

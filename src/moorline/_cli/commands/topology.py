@@ -24,7 +24,7 @@ from moorline._errors import ConfigError, NotSent
 from moorline._events.format import EventFormat
 from moorline._handling.service import Service
 from moorline._rpc.format import RpcFormat
-from moorline._transport.interface import Fault, Topology
+from moorline._transport.interface import Fault, Forbidden, Topology
 
 app = typer.Typer(help="What a service needs on the broker.", no_args_is_help=True)
 
@@ -47,8 +47,9 @@ def plan(
 ) -> None:
     """Compare that with what is there, changing nothing. Exits with 1 if there is a problem."""
     service, wanted = _load(target, server, publishes)
-    found = asyncio.run(_inventory(_connect(url), management))
-    print_findings(findings := list(planning.findings(service.name, wanted, found)), as_json, True)
+    found = asyncio.run(_inventory(bus := _connect(url), management))
+    findings = list(planning.findings(service.name, wanted, found, bus._settings.tuning.declare))
+    print_findings(findings, as_json, True)
     raise typer.Exit(int(any(each.level == "problem" for each in findings)))
 
 
@@ -162,7 +163,7 @@ async def _inventory(bus: Bus, management: list[str] | None) -> Inventory:
     try:
         return await asyncio.to_thread(api.inventory)
     except Fault as fault:
-        raise NotSent(
+        raise (ConfigError if isinstance(fault, Forbidden) else NotSent)(
             f"cannot read the management API: {fault}. Check the port, and that the user has the "
             "monitoring tag"
         ) from None

@@ -110,7 +110,7 @@ def of_queues(queues: list[Row], nodes: int, exchanges: list[Row]) -> Iterator[F
             for each in queues + exchanges
             if each["auto_delete"]
             and not each["name"].startswith(("moorline.marker.", "moorline.watch."))
-            and not (_is_own(each) and "alternate-exchange" in each["arguments"])  # a name's lease
+            and not (_is_own(each) and "alternate-exchange" in each["arguments"])  # a name's claim
         ),
         *("warning", "auto-delete", "auto-delete queues or exchanges"),
         "Their clean-up races with clients that reconnect. Use durable ones, with x-expires",

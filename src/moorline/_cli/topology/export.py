@@ -65,6 +65,10 @@ def permissions(service: Service, topology: Topology, sending: Sending) -> dict[
 
     everybodys = {each.name for each in delays.topology(delays.LEVELS, "").queues}
     read = [each.name for each in topology.queues if each.name not in everybodys]
+    # Also those that it lacks, or from RabbitMQ 4.2.6 a worker could not tell that one is missing.
+    retry = rf"moorline\.retry\.{re.escape(service.name)}\.[^.]+\.\d+"
+    retries = [retry] if service.event_handlers else []
+    read = [each for each in read if not re.fullmatch(retry, each)]
     write = ["amq.default", *sending.exchanges, *(f"{each}_fanout" for each in sending.calls)]
     write += (each.name for each in sending.topology.exchanges)
     is_delaying = any(each.name.startswith(delays.PREFIX) for each in topology.exchanges)
@@ -72,7 +76,7 @@ def permissions(service: Service, topology: Topology, sending: Sending) -> dict[
     return {
         "configure": _pattern([], own + tallies),
         "write": _pattern(write, own + levels),
-        "read": _pattern([*read, *([fanout] if service.methods else [])], own),
+        "read": _pattern([*read, *([fanout] if service.methods else [])], own + retries),
     }
 
 

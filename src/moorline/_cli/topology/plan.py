@@ -12,7 +12,8 @@ from moorline._events.topology import EXCHANGE
 from moorline._transport.interface import Binding, Queue, Topology
 from moorline._transport.rabbitmq import CONSUMER_TIMEOUT, DISCONNECTED_TIMEOUT
 
-_APPLY = "Run moorline topology apply. Workers that may declare make them as they need them"
+_APPLY = "Run moorline topology apply. Workers that may declare make them at their start"
+_ON_DEMAND = re.compile(r"^\w+ moorline\.(retry\.|delay\.|dead\.moorline\.delay$)")
 _ADVISORY = dict.fromkeys((CONSUMER_TIMEOUT, DISCONNECTED_TIMEOUT))
 
 
@@ -24,7 +25,8 @@ class Leftovers:
     bindings: list[Binding]  # to queues that are still wanted
 
 
-def findings(service: str, wanted: Topology, found: Inventory) -> Iterator[Finding]:
+def findings(service: str, wanted: Topology, found: Inventory, declares: bool) -> Iterator[Finding]:
+    """``declares`` is whether its workers do."""
     queues, exchanges = {q.name: q for q in found.queues}, {x.name: x for x in found.exchanges}
     ours = [each for each in wanted.queues if not each.passive]
     bound = set(map(label, found.bindings))
@@ -33,7 +35,12 @@ def findings(service: str, wanted: Topology, found: Inventory) -> Iterator[Findi
         *(f"queue {q.name}" for q in ours if q.name not in queues),
         *(text for text in map(label, wanted.bindings) if text not in bound),
     )
-    yield about(missing, "problem", "missing", "missing queues, exchanges or bindings", _APPLY)
+    later = {each for each in missing if declares and _ON_DEMAND.search(each)}
+    text = "missing queues, exchanges or bindings"
+    yield about(set(missing) - later, "problem", "missing", text, _APPLY)
+    if later:
+        text = f"{len(later)} more, for retries and delays, are declared when they are needed"
+        yield Finding("ok", "missing", text)
     yield about(
         (q.name for q in wanted.queues if q.passive and q.name not in queues),
         *("problem", "foreign", "missing queues that belong to others"),

@@ -2,6 +2,7 @@
 
 import asyncio
 
+from moorline._broker import delays
 from moorline._broker.backlog import backlog, unbind_if_empty
 from moorline._broker.management import Inventory
 from moorline._broker.policies import QueueInfo
@@ -41,6 +42,9 @@ async def _reason_to_keep(
     bindings = [
         each for each in found.bindings if each.queue == queue.name and not each.to_exchange
     ]
+    delayed = sum(q.messages or 0 for q in found.queues if q.name.startswith(delays.PREFIX))
+    if delayed and any(each.exchange.startswith(delays.PREFIX) for each in bindings):
+        return f"some of {delayed} delayed messages may be for it: --force makes them dead letters"
     # Only the management API counts the messages that it has yet to forward.
     forwarding = queue.messages if "x-message-ttl" in queue.arguments else 0
     held = (

@@ -10,7 +10,7 @@ from moorline._core import header
 from moorline._errors import ConfigError
 from moorline._handling.acknowledger import OF_ONE_ATTEMPT, copy_for, routing_key_of
 from moorline._handling.dead_letters.order import Place
-from moorline._transport.interface import Message
+from moorline._transport.interface import VALUE_BODY, Message
 
 #: On a rewritten letter: its id and its ``Place``, parted by spaces. The id keeps the place from
 #: passing to a later letter that is made of the same message.
@@ -29,7 +29,7 @@ _FORGOTTEN_ON_REPLAY = (
 class DeadLetter:
     id: str  # of the dead letter: one event can fail in several subscriptions
     message_id: str | None
-    name: str  # the routing key that it was published with
+    name: str  # the routing key that it was published with, or the task or type that it states
     queue: str | None  # where it failed, and where a replay sends it
     error: str
     traceback: str
@@ -44,9 +44,14 @@ def read(message: Message) -> DeadLetter:
     headers = message.headers
     queue, name = _origin(message)
     died = header.number(headers, header.DEAD_AT)
+    task, id = (header.text(headers, each) for each in ("task", "id"))
+    if task and id and id == message.correlation_id:  # Celery's
+        name = task
+    elif name == queue and message.type not in (None, VALUE_BODY):  # sent straight to its queue
+        name = str(message.type)
     return DeadLetter(
         id_of(message),
-        message.message_id,
+        message.message_id or (id if name == task else None),
         name,
         queue,
         header.text(headers, header.ERROR) or "dead-lettered by the broker",
