@@ -32,23 +32,24 @@ def echo(text: str) -> str:
     return text
 
 
-asynchronous = moorline.Service("tasks")
-
-
-@asynchronous.consume("celery", "echo", codec="celery")
 async def echo_on_the_loop(text: str) -> str:
     return text
 
+
+asynchronous, tuned = moorline.Service("tasks"), moorline.Service("tasks", prefetch=256)
+for each in (asynchronous, tuned):
+    each.consume("celery", "echo", codec="celery")(echo_on_the_loop)
 
 QUIET = "--without-mingle", "--without-gossip", "--without-heartbeat", "--loglevel=error"
 CELERY = "celery", "--quiet", "-A", "benchmarks.celery_tasks", "worker", *QUIET
 MOORLINE = "moorline", "run", "--log-level=error"
 WORKERS = {
     "Celery, prefork": CELERY,
-    "Celery, prefork, prefetch 64": (*CELERY, "--prefetch-multiplier=32", "--concurrency=2"),
-    "Celery, solo, prefetch 64": (*CELERY, "--prefetch-multiplier=64", "--pool=solo"),
+    "Celery, prefork, prefetch 256": (*CELERY, "--prefetch-multiplier=128", "--concurrency=2"),
+    "Celery, solo, prefetch 256": (*CELERY, "--prefetch-multiplier=256", "--pool=solo"),
     "moorline, def": (*MOORLINE, "benchmarks.celery_tasks:service"),
     "moorline, async def": (*MOORLINE, "benchmarks.celery_tasks:asynchronous"),
+    "moorline, async, prefetch 256": (*MOORLINE, "benchmarks.celery_tasks:tuned"),
 }
 
 
@@ -67,7 +68,8 @@ def one_round(url, command, count, text):
             return found, time.monotonic()
 
         environment = os.environ | {"MOORLINE_URL": url, "C_FORCE_ROOT": "1"}
-        with subprocess.Popen([sys.executable, "-m", *command], env=environment) as worker:
+        arguments = [sys.executable, "-W", "ignore", "-m", *command]
+        with subprocess.Popen(arguments, env=environment, stdout=subprocess.DEVNULL) as worker:
             try:
                 (first, started), (last, ended) = reached(count // 5), reached(count)
             finally:
@@ -87,10 +89,14 @@ def main():
             rates[name].append(one_round(url, WORKERS[name], options.tasks, "x" * options.size))
             cluster.api("DELETE", f"vhosts/{vhost}")
     medians = {name: statistics.median(found) for name, found in rates.items()}
+    default = medians["Celery, prefork"]
     best = max(rate for name, rate in medians.items() if name.startswith("Celery"))
     for name, found in rates.items():
+        ratios = (
+            f"{medians[name] / default:.1f}x Celery's default, {medians[name] / best:.1f}x its best"
+        )
         spread = f"({min(found):.0f} to {max(found):.0f})"
-        print(f"{name:30} {medians[name]:6.0f}/s {spread:16} {medians[name] / best:.1f}x")
+        print(f"{name:30} {medians[name]:6.0f}/s {spread:16} {ratios}")
 
 
 if __name__ == "__main__":

@@ -151,8 +151,10 @@ def result_message(task: Message, queue: str, body: bytes) -> Message:
 
 
 def _result(task: Message, status: str, result: Any, traceback: str | None = None) -> bytes:
-    fields = {"status": status, "result": result, "traceback": traceback, "children": []}
-    return _dumps({"task_id": task.header("id")} | fields)
+    id = task.header("id")
+    return _dumps(
+        {"task_id": id, "status": status, "result": result, "traceback": traceback, "children": ()}
+    )
 
 
 def _is_short(value: Any) -> bool:

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
+from functools import lru_cache
 from typing import Any
 
 MAX_DEPTH = 32
@@ -23,6 +24,7 @@ _NUMBERS = {
     ord(kind): struct.Struct(f">{code}")
     for kind, code in zip("tbBsUuIilLfd", "?bBhhHiIqqfd", strict=True)
 }
+_STRING, _VOID = b"SV"
 _EPOCH = datetime.fromtimestamp(0, UTC)
 
 
@@ -44,6 +46,9 @@ def text_or_bytes(packed: bytes) -> Any:
         return packed
 
 
+_name = lru_cache(maxsize=1024)(text_or_bytes)
+
+
 def encode(table: Mapping[Any, Any], depth: int = 0) -> bytes:
     _check_depth(depth)
     return _sized(b"".join([short_string(k) + _encode(v, depth + 1) for k, v in table.items()]))
@@ -54,8 +59,16 @@ def decode(packed: bytes, at: int, depth: int = 0) -> tuple[dict[Any, Any], int]
     _check_depth(depth)
     table, (at, end) = {}, span(packed, at)
     while at < end:
-        name = text_or_bytes(packed[at + 1 : (at := at + 1 + packed[at])])
-        table[name], at = _decode(packed, at, depth + 1)
+        name = _name(packed[at + 1 : (at := at + 1 + packed[at])])
+        # Most values are strings or void, and Celery sends twenty with each task.
+        if (kind := packed[at]) == _STRING:
+            start = at + 5
+            at = start + _SIZE.unpack_from(packed, at + 1)[0]
+            table[name] = text_or_bytes(packed[start:at])
+        elif kind == _VOID:
+            table[name], at = None, at + 1
+        else:
+            table[name], at = _decode(packed, at, depth + 1)
     return table, end
 
 
