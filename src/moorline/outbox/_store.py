@@ -29,6 +29,8 @@ _DOWN = State.BROKER_DOWN, State.DATABASE_DOWN
 _RELAY_NOW = sa.select(RELAY, NOW.label("now"))
 _INSERT = sa.insert(QUEUED)
 _INSERT_AND_NOTIFY = _INSERT.returning(QUEUED.c.id, sa.func.pg_notify(CHANNEL, ""))
+_INSERT_MESSAGE = sa.insert(MESSAGES)
+_DELETE_PLACEHOLDER = sa.delete(QUEUED).where(QUEUED.c.id == sa.bindparam("row"))
 _PLACEHOLDER = {"message_id": "", "name": "", "body": b"", "require_subscriber": False}
 
 #: Ends the name of a relay that reads the table of messages.
@@ -69,8 +71,8 @@ def add(db: sa.Connection, values: dict[str, Any]) -> None:
         return
     drawn = db.execute(insert, _PLACEHOLDER)
     id = drawn.scalar_one() if notifies else drawn.lastrowid
-    db.execute(sa.delete(QUEUED).where(QUEUED.c.id == id))
-    db.execute(sa.insert(MESSAGES), values | {"id": id})
+    db.execute(_DELETE_PLACEHOLDER, {"row": id})
+    db.execute(_INSERT_MESSAGE, values | {"id": id})
 
 
 def prepare(db: sa.Connection) -> None:
