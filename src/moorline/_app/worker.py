@@ -85,6 +85,7 @@ class Worker:
         self._task: asyncio.Task[BaseException | None] | None = None
         self._serving = False
         self._asked_to_stop = asyncio.Event()
+        self._stuck = asyncio.Event()  # every slot of a queue has a handler past its time limit
 
     @property
     def stopped(self) -> bool:

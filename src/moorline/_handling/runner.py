@@ -6,10 +6,12 @@ import logging
 import time
 import types
 from collections.abc import Callable, Coroutine, Generator
+from functools import partial
 from typing import Any
 
 from moorline._broker import hooks
 from moorline._core.health import Counters
+from moorline._handling.orm import with_fresh_connections
 from moorline._handling.signature import Signature
 from moorline._threads.pool import Result, ThreadPool
 
@@ -36,7 +38,7 @@ class HandlerRunner:
             if handler.runs_on_loop:
                 result, error = await _watched(call(), handler.name), None
             else:
-                result, error = await self._threads.run(call)
+                result, error = await self._threads.run(partial(with_fresh_connections, call))
                 if inspect.isawaitable(result):  # an async function behind a plain decorator
                     result = await result
         except (KeyboardInterrupt, GeneratorExit):
