@@ -32,7 +32,9 @@ from moorline._errors import (
 from moorline._events.watch import Event, Watch
 from moorline._handling.context import Context
 from moorline._handling.dead_letters import DeadLetter, DeadLetters
-from moorline._handling.retry import Retry
+from moorline._handling.depends import Depends
+from moorline._handling.retry import GiveUp, Retry, RetryLater
+from moorline._handling.sends import Send
 from moorline._handling.service import Service
 from moorline._rpc.client import Client
 
@@ -48,7 +50,9 @@ __all__ = [
     "DatabaseError",
     "DeadLetter",
     "DeadLetters",
+    "Depends",
     "Event",
+    "GiveUp",
     "Health",
     "InvalidArguments",
     "InvalidMessage",
@@ -62,6 +66,8 @@ __all__ = [
     "Rejected",
     "RemoteError",
     "Retry",
+    "RetryLater",
+    "Send",
     "Service",
     "Suspended",
     "TooLarge",

@@ -53,6 +53,7 @@ __all__ = ["Bus", "Client", "DeadLetters", "Relay", "Watch", "Worker", "bus_of",
 
 P = ParamSpec("P")
 R = TypeVar("R")
+F = TypeVar("F", bound=Callable[..., Any])
 
 log = logging.getLogger("moorline")
 
@@ -105,6 +106,9 @@ class Bus:
 
     def __exit__(self, *exc_info: object) -> None:
         self.close()
+
+    def middleware(self, function: F, /) -> F:
+        return self._core.middleware(function)
 
     def client(self, service: str, **options: Unpack[client.ClientOptions]) -> Client:
         return Client(self, lambda bus: bus.client(service, **options))

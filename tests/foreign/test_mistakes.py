@@ -48,8 +48,8 @@ async def test_a_mistaken_send_names_its_cause(moorline_bus, options, error, rea
     [
         ((), {}, "takes the same messages"),
         (("a",), {}, "takes the same messages"),
-        (("b",), {"codec": "msgpack"}, "only retry may differ"),
-        (("b",), {"concurrency": 1}, "only retry may differ"),
+        (("b",), {"codec": "msgpack"}, "only retry and timeout may differ"),
+        (("b",), {"concurrency": 1}, "only retry and timeout may differ"),
     ],
 )
 def test_functions_that_cannot_share_a_queue_are_refused(patterns, options, reason):

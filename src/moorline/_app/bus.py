@@ -2,8 +2,8 @@
 
 import asyncio
 import os
-from collections.abc import Generator, Mapping
-from typing import TYPE_CHECKING, Any, Self, Unpack
+from collections.abc import Awaitable, Callable, Generator, Mapping
+from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from moorline._app.worker import DEFAULT_GRACE, Host, Worker
 from moorline._broker import hooks, supervisor
@@ -11,15 +11,19 @@ from moorline._broker.event_hold import GRACE
 from moorline._broker.session import Session
 from moorline._codecs import CodecLike
 from moorline._core.health import Counters, Health
+from moorline._core.ids import new_id
 from moorline._core.numbers import seconds
 from moorline._core.settings import Settings
 from moorline._core.topics import check_name, check_pattern
+from moorline._core.user_headers import HeaderValue
 from moorline._errors import BusClosed, ConfigError
-from moorline._events import sending, wire
+from moorline._events import sending, topology, wire
 from moorline._events.format import EventFormat
 from moorline._events.watch import Watch
 from moorline._handling.dead_letters import DeadLetters
 from moorline._handling.isolation import Isolation
+from moorline._handling.middleware import Middleware
+from moorline._handling.sends import Send, SendChain
 from moorline._handling.service import Service
 from moorline._rpc.caller import Caller
 from moorline._rpc.client import Client, ClientOptions
@@ -29,6 +33,8 @@ if TYPE_CHECKING:
     from moorline._database.engines import Target
     from moorline.inbox import Inbox
     from moorline.outbox import Outbox, Relay
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Bus:
@@ -45,6 +51,7 @@ class Bus:
         self._pid = 0
         self._workers: list[Worker | Relay] = []
         self._isolation = Isolation()
+        self._sends = SendChain([])
         self._closed = False
         self._closing: asyncio.Task[None] | None = None
 
@@ -70,9 +77,14 @@ class Bus:
     async def __aexit__(self, *exc_info: object) -> None:
         await self.close()
 
+    def middleware(self, function: F, /) -> F:
+        """Run ``function(send, call_next)`` around each send. The first is the outermost."""
+        self._sends.middlewares.append(Middleware.of(function, "send"))
+        return function
+
     def client(self, service: str, **options: Unpack[ClientOptions]) -> Client:
         """A handle for calls, casts and broadcasts to a service. Making one does no I/O."""
-        return Client(self._link, service, self._settings.tuning.timeout, **options)
+        return Client(self._link, self._sends, service, self._settings.tuning.timeout, **options)
 
     async def publish(
         self,
@@ -81,7 +93,7 @@ class Bus:
         *,
         id: str | None = None,
         key: str | None = None,
-        headers: Mapping[str, wire.HeaderValue] | None = None,
+        headers: Mapping[str, HeaderValue] | None = None,
         timeout: float | None = None,
         require_subscriber: bool = False,
         priority: str | None = None,
@@ -92,6 +104,27 @@ class Bus:
         If the confirm is lost, the event is sent again with the same id. Cancelled, it may or may
         not have been published.
         """
+        options = id, key, timeout, require_subscriber, priority, codec
+        if not self._sends.middlewares:
+            return await self._publish(name, payload, headers, *options)
+        shown = Send("publish", topology.EXCHANGE.name, name, dict(headers or ()))
+        options = (new_id() if id is None else id, *options[1:])  # the same, if it is tried again
+        return await self._sends.run(
+            shown, lambda s: self._publish(name, payload, s.headers, *options)
+        )
+
+    async def _publish(
+        self,
+        name: str,
+        payload: object,
+        headers: Mapping[str, HeaderValue] | None,
+        id: str | None,
+        key: str | None,
+        timeout: float | None,
+        require_subscriber: bool,
+        priority: str | None,
+        codec: CodecLike,
+    ) -> str:
         session = self._link()[0]
         tuning = session.tuning
         if codec != "json" and not self._event_format.routes_by_name:
@@ -123,6 +156,28 @@ class Bus:
         **options: Unpack[sending.MessageOptions],
     ) -> str:
         """Send to a ``queue``, or an ``exchange``, that exists. Otherwise it is as ``publish``."""
+        if not self._sends.middlewares:
+            return await self._send(payload, timeout, require_subscriber, options)
+        to = options.get("queue") or options.get("exchange") or ""
+        name = options.get("name") or options.get("routing_key") or to
+        options["id"] = options.get("id") or new_id()
+
+        def as_changed(shown: Send) -> Awaitable[str]:
+            return self._send(
+                payload, timeout, require_subscriber, options | {"headers": shown.headers}
+            )
+
+        return await self._sends.run(
+            Send("send", to, name, dict(options.get("headers") or ())), as_changed
+        )
+
+    async def _send(
+        self,
+        payload: object,
+        timeout: float | None,
+        require_subscriber: bool,
+        options: sending.MessageOptions,
+    ) -> str:
         session = self._link()[0]
         message = sending.to_message(payload, session.tuning.name, **options)
         session.check_size(message.body)
@@ -200,6 +255,7 @@ class Bus:
                 await session.close()
             finally:
                 caller.close()
+                self._sends.close()
         for error in filter(None, outcomes):
             raise error
 
@@ -210,7 +266,9 @@ class Bus:
         return self._settings.tuning.timeout + (2 * GRACE if self._outlasts_hold else 0)
 
     def _clone(self) -> "Bus":
-        return Bus(self._settings, self._rpc_format, self._event_format)
+        bus = Bus(self._settings, self._rpc_format, self._event_format)
+        bus._sends.middlewares += self._sends.middlewares
+        return bus
 
     @property
     def _loop(self) -> asyncio.AbstractEventLoop:

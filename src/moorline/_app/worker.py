@@ -19,6 +19,7 @@ from moorline._events.format import EventFormat
 from moorline._events.processor import EventProcessor
 from moorline._events.subscription import Subscription, subscriptions
 from moorline._handling.acknowledger import Acknowledger
+from moorline._handling.chain import Chain
 from moorline._handling.consumer_group import ConsumerGroup
 from moorline._handling.context import Context
 from moorline._handling.isolation import Isolation
@@ -164,23 +165,30 @@ class Worker:
     async def _assemble(self, stack: AsyncExitStack) -> WorkerContext:
         runner, inbox = self._runner, None
         stack.callback(runner.close)
-        handlers = self.service.signatures
-        for handler in handlers:
-            handler.check()
-            if handler.transaction_parameter is not None and self._inbox is None:
-                raise ConfigError(
-                    f"{handler.name} takes the inbox's transaction: serve it with an inbox"
-                )
+        chains = {each: Chain(self.service, each) for each in self.service.signatures}
+        takers = [each.transaction for each in chains.values() if each.transaction is not None]
+        if takers and self._inbox is None:
+            raise ConfigError(
+                f"{takers[0].name} takes the inbox's transaction: serve it with an inbox"
+            )
         if self._inbox is not None:
             from moorline.inbox._processor import InboxProcessor  # it needs an extra
 
-            inbox = InboxProcessor(self._inbox, self._session, runner, handlers)
+            inbox = InboxProcessor(self._inbox, self._session, takers)
             await stack.enter_async_context(inbox)
         presence = Presence(self._session, self.service.name)
         stack.push_async_callback(presence.leave)
         isolation, make_context = self._host.isolation, partial(Context, bus=self._host.bus)
         return WorkerContext(
-            self._session, runner, self._acknowledger, isolation, presence, inbox, make_context
+            self._session,
+            runner,
+            self._acknowledger,
+            isolation,
+            presence,
+            inbox,
+            make_context,
+            chains,
+            self._stuck.set,
         )
 
     async def _subscribe(self, worker: WorkerContext, stack: AsyncExitStack) -> None:
@@ -197,8 +205,9 @@ class Worker:
         self._pipelines += processors
         if rpc_server := RpcServer(service, worker, host.rpc_format) if service.methods else None:
             self._pipelines.append(rpc_server)
-        for pipeline in self._pipelines:
-            stack.push_async_callback(pipeline.stop)
+            stack.push_async_callback(rpc_server.stop_asking)
+        self._session.checks.append(self._problem)
+        stack.callback(self._session.checks.remove, self._problem)
         await self._check_broker(stack)
         await worker.presence.join()
         if rpc_server:
@@ -234,6 +243,9 @@ class Worker:
             task = session.supervisor.start("check of policies", check.run)
             stack.push_async_callback(supervisor.stop, task)
 
+    def _problem(self) -> str | None:
+        return next(filter(None, (each.trouble for each in self._pipelines)), None)
+
     def _drop_lost(self) -> None:
         for pipeline in self._pipelines:
             pipeline.drop_lost()
@@ -259,7 +271,7 @@ class Worker:
                 for task in unfinished:
                     task.cancel()
                 await self._wait_handlers(CLOSE_TIMEOUT)
-            await self._consumers.close()
+            await asyncio.gather(self._consumers.close(), *(p.stop() for p in self._pipelines))
 
     def _handlers(self) -> list[asyncio.Task[Any]]:
         return [

@@ -16,21 +16,28 @@ from moorline._core.topics import matches
 from moorline._core.waiting import at_most
 from moorline._errors import ConfigError
 from moorline._events.subscription import Subscription
-from moorline._handling.acknowledger import OF_ONE_ATTEMPT, queue_destination, routing_key_of
+from moorline._handling.acknowledger import (
+    attempt_of,
+    next_attempt,
+    queue_destination,
+    routing_key_of,
+)
 from moorline._handling.consumer_group import ConsumerGroup
 from moorline._handling.context import Context
 from moorline._handling.dedup import DedupCache
+from moorline._handling.delayer import Delayer
 from moorline._handling.handoff import Handoff
+from moorline._handling.invocation import Invocation
 from moorline._handling.isolation import REFUSAL
 from moorline._handling.once import ClaimSpec, NotRun
-from moorline._handling.pipeline import Invocation, Outcome, Pipeline, WorkerContext
+from moorline._handling.pipeline import Outcome, Pipeline, TimeLimit, WorkerContext
 from moorline._handling.quarantine import (
     SUSPECT,
     SUSPECT_IN_ORDER,
     Quarantine,
     returns_in_quarantine,
 )
-from moorline._handling.retry import Retry
+from moorline._handling.retry import GiveUp, Retry, RetryLater
 from moorline._handling.scheduler import Job
 from moorline._handling.service import EventHandler
 from moorline._transport.interface import Delivery, Message, Receiver
@@ -62,6 +69,10 @@ class EventJob(Invocation):
         self.copy_key: str | None = None  # if its publisher has sent it more than once
         self.error: BaseException | None = None
 
+    @property
+    def message_id(self) -> str | None:
+        return self.event.id
+
     def __str__(self) -> str:
         return f"event {self.event.id!r:.300} named {self.name!r:.300}"
 
@@ -92,6 +103,7 @@ class EventProcessor(Pipeline[EventJob]):
         self._finished_late: deque[tuple[Receiver, object]] = deque(maxlen=4 * self._prefetch)
         self._quarantine = quarantine
         self._handoff = Handoff(worker.session, worker.acknowledger, worker.presence, own)
+        self._delayer = Delayer(worker.session, worker.acknowledger, own, subscription.queue)
         self._retry_destinations: dict[str, Destination] = {}
         if subscription.foreign is None:  # where a rejected message may just be dropped
             worker.acknowledger.dead_lettering.add(own)
@@ -132,6 +144,12 @@ class EventProcessor(Pipeline[EventJob]):
         job = EventJob(delivery, event, name, handler)
         job.suspect = bool(returns) or uncounted
         self._submit(job)
+
+    async def stop(self) -> None:
+        await self._delayer.stop()
+
+    def request_context_of(self, job: EventJob) -> dict[str, Any]:
+        return job.event.request_context
 
     def drop_lost(self) -> None:
         self.scheduler.take_waiting(lambda job: not job.delivery.live)
@@ -200,7 +218,7 @@ class EventProcessor(Pipeline[EventJob]):
                 f"{name!r} matches no pattern of {self._options.signature.name}. If no worker "
                 "wants it any more, remove the old binding, as moorline topology prune does"
             )
-            self._decline(job, partial(self._failed, job, self._options.retry, reason))
+            self._decline(job, partial(self._failed, job, self._options.retry, None, reason))
 
     def _adopt(self, copy: Delivery) -> bool:
         """A handler that outlived its channel settles the redelivered copy, which need not run."""
@@ -252,8 +270,9 @@ class EventProcessor(Pipeline[EventJob]):
             request_context=job.event.request_context,
             properties=_properties(message) if self._subscription.foreign else {},
             key=header.text(message.headers, header.KEY),
-            attempt=_attempt(job),
+            attempt=attempt_of(job),
             redelivered=bool(job.delivery.redeliveries or header.may_be_copy(message.headers)),
+            deadline=self._monotonic_deadline(job),
         )
 
     def _claim_spec(self, job: EventJob) -> ClaimSpec:
@@ -266,19 +285,31 @@ class EventProcessor(Pipeline[EventJob]):
     def _conclude(self, job: EventJob, result: object, error: BaseException | None) -> bytes | None:
         if error is None:
             return b""
-        job.error, event = error, job.event
-        log.warning(
-            "%s failed on event %r, id %r, in attempt %d of %d",
-            *(job.handler.name, job.name, event.id, _attempt(job), job.subscriber.retry.attempts),
-            exc_info=error,
-        )
+        job.error, retry, attempt = error, job.subscriber.retry, attempt_of(job)
+        if not isinstance(error, RetryLater | GiveUp):
+            log.log(
+                logging.WARNING if retry.verdict(error, attempt) else logging.ERROR,
+                "%s failed on event %r, id %r, in attempt %d of %d",
+                *(job.handler.name, job.name, job.event.id, attempt, retry.attempts),
+                exc_info=error,
+            )
         return None
+
+    def _timeout_of(self, job: EventJob) -> float | None:
+        return job.subscriber.timeout
+
+    def _settle_overdue(self, job: EventJob, error: TimeLimit) -> bool:
+        """A retry would overtake it, or wait in another slot for its claim."""
+        if self._in_order or self._worker.inbox is not None:
+            return False
+        self._settle(job, self._conclude(job, None, error))
+        return True
 
     def _settle(self, job: EventJob, outcome: Outcome) -> None:
         delivery = job.delivery
         if job.error is not None:
             why = failures.summary_of(job.error), failures.traceback_of(job.error)
-            self._failed(job, job.subscriber.retry, *why)
+            self._failed(job, job.subscriber.retry, job.error, *why)
         elif outcome is NotRun.POISON:
             self._dead_letter(job, REFUSAL)
         elif outcome is not NotRun.UNWANTED:
@@ -290,17 +321,22 @@ class EventProcessor(Pipeline[EventJob]):
                 self._finished_late.append((delivery.receiver, _identity(delivery.message)))
             self._acknowledger.ack(delivery)
 
-    def _failed(self, job: Job, retry: Retry, reason: str, traceback: str = "") -> None:
+    def _failed(
+        self, job: Job, retry: Retry, error: BaseException | None, reason: str, traceback: str = ""
+    ) -> None:
         if not job.delivery.live:
             return  # the broker has given it to somebody else
-        if (delay := retry.delay_after(attempt := _attempt(job))) is None:
+        if (again := retry.verdict(error, attempt_of(job))) is None:
             self._dead_letter(job, reason, traceback)
             return
-        queue = self._subscription.retry_queue(delay)
+        if not again.is_regular:
+            self._delayer.retry(job, again, lambda why: self._dead_letter(job, f"{reason}; {why}"))
+            return
+        queue = self._subscription.retry_queue(again.delay)
         if (destination := self._retry_destinations.get(queue.name)) is None:
             destination = self._retry_destinations[queue.name] = queue_destination(queue)
         self._session.counters.retried += 1
-        headers = OF_ONE_ATTEMPT | {header.ATTEMPT: attempt + 1, header.RESENT: None}
+        headers = next_attempt(again.attempt)
         # On RabbitMQ 3.10 a new queue takes messages before it knows its TTL. Without an expiry of
         # its own, such a message would stay at the head for good, and hold up all that follow.
         origin, ttl = self._subscription.queue, queue.arguments["x-message-ttl"]
@@ -326,7 +362,3 @@ def _properties(message: Message) -> dict[str, Any]:
         "routing_key": routing_key_of(message),
         **{name: getattr(message, name) for name in _PROPERTIES},
     }
-
-
-def _attempt(job: Job) -> int:
-    return header.number(job.delivery.message.headers, header.ATTEMPT) or 1

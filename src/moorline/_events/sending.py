@@ -8,8 +8,8 @@ from typing import TypedDict
 from moorline import _codecs
 from moorline._broker.outgoing import Destination
 from moorline._core.ids import new_id
+from moorline._core.user_headers import HeaderValue, check_text, header_table
 from moorline._errors import ConfigError, InvalidMessage
-from moorline._events.wire import HeaderValue, check_text, header_table
 from moorline._transport.interface import Exchange, Message, Topology
 
 # Each is a channel. A queue that stalls holds up only some others, and any number fit.

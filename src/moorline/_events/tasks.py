@@ -11,10 +11,7 @@ from moorline._broker.outgoing import Destination, OnStop, Outgoing
 from moorline._codecs import celery
 from moorline._errors import InvalidResult, MoorlineError, NotSent
 from moorline._events.processor import EventJob, EventProcessor
-from moorline._events.subscription import Subscription
-from moorline._handling.delayer import Delayer
-from moorline._handling.pipeline import Outcome, WorkerContext
-from moorline._handling.quarantine import Quarantine
+from moorline._handling.pipeline import Outcome
 from moorline._handling.scheduler import Job
 from moorline._handling.service import EventHandler
 from moorline._transport.interface import Message
@@ -25,16 +22,6 @@ _RESULTS = Destination("results of tasks", limited=False, on_stop=OnStop.GIVE_UP
 
 
 class TaskProcessor(EventProcessor):
-    def __init__(
-        self, subscription: Subscription, worker: WorkerContext, quarantine: Quarantine
-    ) -> None:
-        super().__init__(subscription, worker, quarantine)
-        queues = subscription.own.queue, subscription.queue
-        self._delayer = Delayer(worker.session, worker.acknowledger, *queues)
-
-    async def stop(self) -> None:
-        await self._delayer.stop()
-
     def _binder(self, handler: EventHandler) -> Callable[[EventJob], Any]:
         signature = handler.signature
         signature.check()

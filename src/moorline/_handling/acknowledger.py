@@ -44,6 +44,15 @@ _PUT_BACKS = Destination("messages put back", retry_rejected=math.inf, on_stop=O
 OF_ONE_ATTEMPT = dict.fromkeys((header.DECLINED, header.QUARANTINED))
 
 
+def next_attempt(number: int) -> dict[str, Any]:
+    """The headers of a message that is to be run again."""
+    return OF_ONE_ATTEMPT | {header.ATTEMPT: number, header.RESENT: None}
+
+
+def attempt_of(job: Job) -> int:
+    return header.number(job.delivery.message.headers, header.ATTEMPT) or 1
+
+
 def queue_destination(queue: Queue) -> Destination:
     topology = Topology(queues=(queue,))
     return Destination(queue.name, topology, math.inf, math.inf, on_stop=OnStop.OUTLAST)

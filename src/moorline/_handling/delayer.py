@@ -5,6 +5,7 @@ import logging
 import math
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 from moorline._broker import delays, supervisor
 from moorline._broker.backoff import Backoff
@@ -12,7 +13,8 @@ from moorline._broker.lock import locked
 from moorline._broker.outgoing import Destination
 from moorline._broker.session import Session
 from moorline._core.waiting import OPERATION_TIMEOUT, Condition, at_most
-from moorline._handling.acknowledger import Acknowledger, copy_aside
+from moorline._handling.acknowledger import Acknowledger, copy_aside, next_attempt, routing_key_of
+from moorline._handling.retry import Again
 from moorline._handling.scheduler import Job
 from moorline._transport.interface import Connection, Fault, Refused, Topology
 
@@ -21,7 +23,10 @@ log = logging.getLogger("moorline")
 _DELAYS = Destination("delays", None, math.inf, math.inf)
 _DECLARING = 6 * OPERATION_TIMEOUT  # for some dozens of queues
 
-_Waiting = tuple[Job, float, Callable[[str], None]]  # and when it is due, by the loop's clock
+Headers = dict[str, Any]
+_Waiting = tuple[
+    Job, float, Callable[[str], None], Headers
+]  # and when it is due, by the loop's clock
 
 
 class Delayer:
@@ -38,10 +43,15 @@ class Delayer:
         self._last_due = -math.inf
         self._declared: tuple[Connection | None, int] = None, 0
         self._changed = Condition()
-        self._stopped = False
         self._task: asyncio.Task[None] | None = None
 
-    def postpone(self, job: Job, seconds: float, refuse: Callable[[str], None]) -> None:
+    def postpone(
+        self,
+        job: Job,
+        seconds: float,
+        refuse: Callable[[str], None],
+        headers: Headers | None = None,
+    ) -> None:
         """``refuse`` is told why, if the broker will not delay it."""
         self._last_due = max(self._last_due, due := self._now() + seconds)
         connection, levels = self._declared
@@ -49,23 +59,28 @@ class Delayer:
             connection is self._session.consuming.connection
             and delays.levels_for(seconds) <= levels
         ):
-            self._move(job, seconds)
+            self._move(job, seconds, headers or {})
             return
-        self._waiting.append((job, due, refuse))
+        self._acknowledger.begin()
+        self._waiting.append((job, due, refuse, headers or {}))
         self._changed.notify()
-        if (self._task is None or self._task.done()) and not self._stopped:
+        if self._task is None or self._task.done():
             self._task = self._session.supervisor.start("delays", self._keep_declared)
 
     async def stop(self) -> None:
         """What still waits for its levels stays unacknowledged, and so goes back to its queue."""
-        self._stopped = True
         if self._task is not None:
             await supervisor.stop(self._task)
 
-    def _move(self, job: Job, seconds: float) -> None:
-        exchange, headers = delays.route(seconds, self._queue)
-        copy = copy_aside(self._queue, self._origin, job.delivery, headers)
-        copy.exchange = exchange
+    def retry(self, job: Job, again: Again, refuse: Callable[[str], None]) -> None:
+        self._session.counters.retried += 1
+        self.postpone(job, again.delay, refuse, next_attempt(again.attempt))
+
+    def _move(self, job: Job, seconds: float, headers: Headers) -> None:
+        exchange, steps = delays.route(seconds, self._queue)
+        copy = copy_aside(self._queue, self._origin, job.delivery, headers | steps)
+        # With its first key, by which a worker of 0.1.0 would name it.
+        copy.exchange, copy.routing_key = exchange, routing_key_of(job.delivery.message)
         self._acknowledger.move(job, _DELAYS, copy)
 
     async def _keep_declared(self) -> None:
@@ -109,11 +124,12 @@ class Delayer:
 
     def _release(self, count: int, refusal: str | None) -> None:
         released, self._waiting = self._waiting[:count], self._waiting[count:]
-        for job, due, refuse in released:
+        for job, due, refuse, headers in released:
             if job.delivery.live and refusal is None:
-                self._move(job, due - self._now())
+                self._move(job, due - self._now(), headers)
             elif job.delivery.live and refusal is not None:
                 refuse(refusal)
+            self._acknowledger.end()
 
 
 def _notify(condition: Condition, _: object) -> None:

@@ -29,12 +29,14 @@ class ClaimSpec:
 
 @dataclass(frozen=True, slots=True)
 class Work:
-    """A handler that takes the inbox's transaction is called by the inbox. Others are ``run``."""
+    """What takes the inbox's transaction is given it by ``call``, within ``run``."""
 
     spec: ClaimSpec
-    handler: Signature
-    arguments: dict[str, Any]
-    run: Callable[[], Awaitable[Any]]
+    name: str  # of its handler
+    transaction: Signature | None  # of what takes that, the handler or a dependency
+    call: Callable[[Any], Any]
+    #: Runs the handler, or a transaction that calls it, to a result or an error.
+    run: Callable[[Callable[[], Any] | None], Awaitable[tuple[Any, BaseException | None]]]
     #: From the handler's result or error to what its copies are given. None lets a copy run.
     conclude: Callable[[Any, BaseException | None], bytes | None]
 

@@ -1,11 +1,16 @@
 """The one path that runs calls, casts and events, once they are decoded and known to be new::
 
-    bind, schedule, wait for suspects, [ trace, context, inbox claim, handler ], settle
+    bind, schedule, wait for suspects, trace, inbox claim, time limit, chain, settle
 
-The stages in brackets are composed for each handler at ``serve()``, leaving out those that it does
-not need. A subclass says how its kind of message is bound and settled.
+The chain is middleware, dependencies and the handler. It is within the claim, so that a copy is
+given the outcome that the middleware made, and within the inbox's transaction, so that a dependency
+can use that. A subclass says how its kind of message is bound and settled.
 """
 
+import asyncio
+import logging
+import math
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
@@ -14,14 +19,20 @@ from typing import Any, Generic, TypeVar
 
 from moorline._broker import hooks
 from moorline._broker.session import Session
+from moorline._handling import current
 from moorline._handling.acknowledger import Acknowledger
+from moorline._handling.chain import Chain, Recovered
 from moorline._handling.context import Context
+from moorline._handling.invocation import Invocation
 from moorline._handling.isolation import Isolation
 from moorline._handling.once import ClaimSpec, InboxProtocol, NotRun, Work
 from moorline._handling.presence import Presence
-from moorline._handling.runner import HandlerRunner
-from moorline._handling.scheduler import Job, Scheduler
+from moorline._handling.runner import HandlerRunner, NotStarted
+from moorline._handling.scheduler import Scheduler
 from moorline._handling.signature import Signature
+from moorline._threads.pool import Result
+
+log = logging.getLogger("moorline")
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,21 +46,21 @@ class WorkerContext:
     presence: Presence
     inbox: InboxProtocol | None
     make_context: Callable[..., Context]  # from all fields but the bus
-
-
-class Invocation(Job):
-    __slots__ = ("arguments", "handler")
-
-    arguments: dict[str, Any]
-    handler: Signature
+    chains: Mapping[Signature, Chain]
+    on_stuck: Callable[[], None]
 
 
 J = TypeVar("J", bound=Invocation)
 
 #: What a copy of the message is given, or why it did not run. With None, a copy may run.
 Outcome = bytes | NotRun | None
-#: The rest of the stages. A stage takes that and the invocation, and calls it at most once.
-Next = Callable[[J], Awaitable[Outcome]]
+
+#: For a cancelled handler to clean up, before its slot counts as stuck.
+_CLEAN_UP = 1.0
+
+
+class TimeLimit(TimeoutError):
+    """How a handler fails when it is cancelled at its time limit."""
 
 
 class Pipeline(ABC, Generic[J]):
@@ -60,8 +71,26 @@ class Pipeline(ABC, Generic[J]):
     ) -> None:
         self.scheduler: Scheduler[J] = Scheduler(queue, concurrency, self._start)
         self._worker, self._queue = worker, queue
-        self._chains = {each: self._compose(each, name) for each, name in handlers.items()}
+        self._names, self._loop = handlers, worker.session.loop
         worker.isolation.schedulers.add(self.scheduler)
+
+    @property
+    def session(self) -> Session:
+        return self._worker.session
+
+    @property
+    def trouble(self) -> str | None:
+        now = self._loop.time()
+        if self.scheduler.is_full_of(lambda job: self.deadline_of(job) + _CLEAN_UP <= now):
+            return f"every slot of {self._queue!r} has a handler that is past its deadline"
+        return None
+
+    def deadline_of(self, job: J) -> float:
+        """On the loop's clock."""
+        return job.limit
+
+    @abstractmethod
+    def request_context_of(self, job: J) -> dict[str, Any]: ...
 
     @abstractmethod
     def drop_lost(self) -> None:
@@ -72,7 +101,7 @@ class Pipeline(ABC, Generic[J]):
         """Give the waiting messages to other workers."""
 
     async def stop(self) -> None:
-        """End its own tasks, just before the worker is drained."""
+        """End its own tasks, once the worker has been drained."""
 
     @abstractmethod
     def _bind(self, job: J) -> bool:
@@ -95,6 +124,13 @@ class Pipeline(ABC, Generic[J]):
     @abstractmethod
     def _settle(self, job: J, outcome: Outcome) -> None:
         """Reply, acknowledge, retry or dead-letter."""
+
+    @abstractmethod
+    def _timeout_of(self, job: J) -> float | None: ...
+
+    @abstractmethod
+    def _settle_overdue(self, job: J, error: TimeLimit) -> bool:
+        """Its handler may never end. False if the message must stay in hand until it does."""
 
     def _is_held_up(self) -> bool:
         """Whether ``_wait`` has more to wait for than suspects."""
@@ -131,38 +167,97 @@ class Pipeline(ABC, Generic[J]):
             await self._run(job)
 
     async def _run(self, job: J) -> None:
-        if self._begin(job):
-            try:
-                self._settle(job, await self._chains[job.handler](job))
-            except BaseException:
-                self._interrupted(job)
-                raise
+        if not self._begin(job):
+            return
+        job.pipeline = self
+        current.handled.set(job)
+        try:
+            if hooks.tracer is None:  # which can be switched on at any time
+                outcome = await self._claim(job)
+            else:
+                name = self._names[job.handler]
+                with hooks.tracer.processing(job.delivery.message, self._queue, name):
+                    outcome = await self._claim(job)
+            if not job.is_settled:
+                self._settle(job, outcome)
+        except BaseException:
+            self._interrupted(job)
+            raise
+        finally:
+            job.pipeline = None
 
-    def _compose(self, handler: Signature, name: str) -> Next[J]:
-        chain: Next[J] = self._call_handler
-        if self._worker.inbox is not None:
-            chain = partial(self._claim, self._worker.inbox, chain)
-        if handler.context_parameter is not None:
-            chain = partial(self._provide_context, handler.context_parameter, chain)
-        return partial(self._trace, name, chain)
+    async def _claim(self, job: J) -> Outcome:
+        chain = self._worker.chains[job.handler]
+        if (inbox := self._worker.inbox) is None:
+            return self._concluded(job, *await self._execute(chain, job, None))
+        return await inbox.once(
+            Work(
+                self._claim_spec(job),
+                job.handler.name,
+                chain.transaction,
+                partial(chain.in_transaction, job),
+                partial(self._execute, chain, job),
+                partial(self._concluded, job),
+            )
+        )
 
-    def _trace(self, name: str, next: Next[J], job: J) -> Awaitable[Outcome]:
-        """Tracing can be switched on at any time."""
-        return next(job) if hooks.tracer is None else self._in_span(hooks.tracer, name, next, job)
-
-    async def _in_span(self, tracer: hooks.Tracer, name: str, next: Next[J], job: J) -> Outcome:
-        with tracer.processing(job.delivery.message, self._queue, name):
-            return await next(job)
-
-    def _provide_context(self, parameter: str, next: Next[J], job: J) -> Awaitable[Outcome]:
-        job.arguments[parameter] = self._context(job)
-        return next(job)
-
-    def _claim(self, inbox: InboxProtocol, next: Next[J], job: J) -> Awaitable[Outcome]:
-        run, conclude = partial(next, job), partial(self._conclude, job)
-        return inbox.once(Work(self._claim_spec(job), job.handler, job.arguments, run, conclude))
-
-    async def _call_handler(self, job: J) -> Outcome:
-        call = partial(job.handler.function, **job.arguments)
-        result, error = await self._worker.runner.run(job.handler, call)
+    def _concluded(self, job: J, result: object, error: BaseException | None) -> bytes | None:
+        if isinstance(error, Recovered):
+            result, error = error.result, None
         return self._conclude(job, result, error)
+
+    def _execute(
+        self, chain: Chain, job: J, transaction: Callable[[], Any] | None
+    ) -> Awaitable[Result]:
+        handler, runner, timeout = job.handler, self._worker.runner, self._timeout_of(job)
+        if chain.is_bare and timeout is None:
+            call = partial(handler.function, **job.arguments)
+            return runner.run(handler.name, call, handler.runs_on_loop)
+        step, job.bridge, job.provided = chain.step(), runner.bridge(), {}
+        job.limit = math.inf if timeout is None else self._loop.time() + timeout
+        if chain.wants_context:
+            job.context = self._context(job)
+        if transaction is None:
+            running = runner.run(handler.name, partial(step.run, job), step.is_async, job.bridge)
+        else:
+            running = runner.run(handler.name, transaction, handler.runs_on_loop, job.bridge)
+        return running if timeout is None else self._within(timeout, job, running)
+
+    async def _within(self, timeout: float, job: J, running: Awaitable[Result]) -> Result:
+        exceeded = TimeLimit(f"{job.handler.name} ran past its timeout of {timeout:g} s")
+        timers = (
+            self._loop.call_at(job.limit, self._interrupt, job, exceeded),
+            self._loop.call_at(job.limit + _CLEAN_UP, self._note_stuck, job, exceeded),
+        )
+        try:
+            result, error = await running
+        except NotStarted:  # the time was the inbox's
+            job.limit, job.overdue = math.inf, False
+            raise
+        finally:
+            for timer in timers:
+                timer.cancel()
+        if job.overdue and isinstance(error, asyncio.CancelledError):
+            exceeded.__cause__, error = error, exceeded  # whose traceback shows where it was
+        return result, error
+
+    def _interrupt(self, job: J, exceeded: TimeLimit) -> None:
+        job.overdue = True
+        if job.bridge.is_in_thread:
+            self._give_up_on(job, exceeded)
+        else:
+            self.scheduler.running[job].cancel()
+
+    def _note_stuck(self, job: J, exceeded: TimeLimit) -> None:
+        log.error("%s, and keeps its slot until it ends", exceeded)
+        self._give_up_on(job, exceeded)
+        now = self._loop.time()
+        if self.scheduler.is_full_of(lambda each: each is job or each.limit + _CLEAN_UP <= now):
+            self._worker.on_stuck()
+
+    def _give_up_on(self, job: J, exceeded: TimeLimit) -> None:
+        job.is_settled = job.is_settled or self._settle_overdue(job, exceeded)
+
+    def _monotonic_deadline(self, job: J) -> float | None:
+        left = self.deadline_of(job) - self._loop.time()
+        return time.monotonic() + left if left < math.inf else None

@@ -12,7 +12,7 @@ from typing import Any
 from moorline._broker import hooks
 from moorline._core.health import Counters
 from moorline._handling.orm import with_fresh_connections
-from moorline._handling.signature import Signature
+from moorline._threads.nesting import Bridge
 from moorline._threads.pool import Result, ThreadPool
 
 log = logging.getLogger("moorline")
@@ -31,14 +31,22 @@ class HandlerRunner:
         self._counters = counters
         self.aborting = False  # until then, a cancellation is the handler's own failure
 
-    async def run(self, handler: Signature, call: Callable[[], Any]) -> Result:
+    def bridge(self) -> Bridge:
+        return Bridge(self._threads, lambda: self.aborting, with_fresh_connections)
+
+    async def run(
+        self, name: str, call: Callable[[], Any], on_loop: bool, bridge: Bridge | None = None
+    ) -> Result:
         """The handler's result, or whatever it raised. Only our own cancellation comes through."""
         started = time.monotonic()
         try:
-            if handler.runs_on_loop:
-                result, error = await _watched(call(), handler.name), None
+            if on_loop:
+                result, error = await _watched(call(), name), None
             else:
-                result, error = await self._threads.run(partial(with_fresh_connections, call))
+                if bridge is None:
+                    result, error = await self._threads.run(partial(with_fresh_connections, call))
+                else:
+                    result, error = await bridge.in_thread(call), None
                 if inspect.isawaitable(result):  # an async function behind a plain decorator
                     result = await result
         except (KeyboardInterrupt, GeneratorExit):
@@ -55,7 +63,7 @@ class HandlerRunner:
         self._counters.handled += 1
         self._counters.failed += error is not None
         if hooks.meter is not None:
-            hooks.meter(handler.name, time.monotonic() - started, error is not None)
+            hooks.meter(name, time.monotonic() - started, error is not None)
         if error is not None and hooks.tracer is not None:
             hooks.tracer.failed(error)
         return result, error

@@ -50,6 +50,14 @@ class Scheduler(Generic[J]):
         if len(self.running) < self._concurrency:
             self._start()
 
+    def start_now(self, job: J) -> None:
+        """In the slot of another, which waits for it."""
+        job.arrived = self._loop.time()
+        self._launch(job)
+
+    def is_full_of(self, chosen: Callable[[J], bool]) -> bool:
+        return 0 < self._concurrency <= sum(map(chosen, self.running))
+
     def pause(self) -> None:
         """Start nothing more."""
         self._concurrency = 0
@@ -69,10 +77,12 @@ class Scheduler(Generic[J]):
 
     def _start(self) -> None:
         while self._ready and len(self.running) < self._concurrency:
-            job = self._ready.popleft()
-            self.running[job] = self._loop.create_task(
-                self._run(job), name=self._name, context=self._context.copy()
-            )
+            self._launch(self._ready.popleft())
+
+    def _launch(self, job: J) -> None:
+        self.running[job] = self._loop.create_task(
+            self._run(job), name=self._name, context=self._context.copy()
+        )
 
     async def _run(self, job: J) -> None:
         try:

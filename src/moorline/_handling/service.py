@@ -2,8 +2,8 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Hashable
-from contextlib import AbstractAsyncContextManager, suppress
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 from types import MethodType
@@ -14,7 +14,8 @@ from moorline._core import versions
 from moorline._core.numbers import seconds, whole_number
 from moorline._core.topics import check_name, check_pattern
 from moorline._errors import ConfigError
-from moorline._handling.retry import Retry
+from moorline._handling.middleware import Middleware
+from moorline._handling.retry import Retry, exception_classes
 from moorline._handling.signature import Signature
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -55,6 +56,9 @@ class Method:
     idempotent: bool = False
     version: str | None = None
     namespace: str | None = None
+    raises: tuple[type[Exception], ...] = ()
+    timeout: float | None = None
+    retry: Retry | None = None  # of casts
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,6 +71,7 @@ class EventHandler:
     ordered: bool | Callable[[Any], Hashable]
     single_active: bool
     codec: MessageCodec
+    timeout: float | None
 
 
 class _SubscriptionOptions(TypedDict, total=False):
@@ -76,6 +81,7 @@ class _SubscriptionOptions(TypedDict, total=False):
     prefetch: int | None
     ordered: bool | Callable[[Any], Hashable]
     consumer_timeout: float | None
+    timeout: float | None
 
 
 class _MethodOptions(TypedDict, total=False):
@@ -83,6 +89,9 @@ class _MethodOptions(TypedDict, total=False):
     idempotent: bool
     version: str | None
     namespace: str | None
+    raises: Sequence[type[Exception]]
+    timeout: float | None
+    retry: Retry | None
 
 
 class Service:
@@ -111,6 +120,9 @@ class Service:
         self.methods: dict[str, list[Method]] = {}
         self.handlers: dict[str, EventHandler] = {}
         self.consumers: dict[str, list[EventHandler]] = {}  # by foreign queue
+        self.middlewares: list[Middleware] = []
+        #: Replaced at each change, which is how workers notice one.
+        self.overrides: Mapping[Callable[..., Any], Callable[..., Any]] = {}
 
     def __repr__(self) -> str:
         return f"Service({self.name!r})"
@@ -133,6 +145,24 @@ class Service:
     def event_handlers(self) -> list[EventHandler]:
         return [*self.handlers.values(), *chain(*self.consumers.values())]
 
+    def middleware(self, function: F, /) -> F:
+        """Run ``function(context, call_next)`` around every handler. The first is the outermost."""
+        self.middlewares.append(Middleware.of(function, "context"))
+        return function
+
+    @contextmanager
+    def override(
+        self, dependency: Callable[..., Any], replacement: Callable[..., Any]
+    ) -> Iterator[None]:
+        """For tests: meanwhile, ``replacement`` is called in place of the dependency."""
+        if not callable(replacement):
+            raise ConfigError("a dependency's replacement is a function, as in lambda: fake")
+        before, self.overrides = self.overrides, {**self.overrides, dependency: replacement}
+        try:
+            yield
+        finally:
+            self.overrides = before
+
     @overload
     def method(self, function: F, /, **options: Unpack[_MethodOptions]) -> F: ...
     @overload
@@ -147,11 +177,20 @@ class Service:
         idempotent: bool = False,
         version: str | None = None,
         namespace: str | None = None,
+        raises: Sequence[type[Exception]] = (),
+        timeout: float | None = None,
+        retry: Retry | None = None,
     ) -> Callable[..., Any]:
         """Answer calls and casts with a function, which never runs twice for one request.
 
         An ``idempotent`` one may, and in return no broker fault or worker crash fails its calls.
         """
+        declared = exception_classes("raises", raises)
+        if len({each.__name__ for each in declared}) < len(set(declared)):
+            raise ConfigError("raises has two classes of one name, which a caller could not tell")
+        if retry is not None and not (idempotent and isinstance(retry, Retry)):
+            raise ConfigError("retry takes a moorline.Retry, and needs idempotent=True")
+        limit = None if timeout is None else seconds("timeout", timeout)
 
         def register(function: F) -> F:
             method = Method(
@@ -160,6 +199,9 @@ class Service:
                 idempotent,
                 versions.check(self.version if version is None else version),
                 self.namespace if namespace is None else namespace,
+                declared,
+                limit,
+                retry,
             )
             same_name = self.methods.setdefault(method.name, [])
             if _slot(method) in map(_slot, same_name):
@@ -246,6 +288,7 @@ class Service:
         prefetch: int | None = None,
         ordered: bool | Callable[[Any], Hashable] = False,
         consumer_timeout: float | None = None,
+        timeout: float | None = None,
     ) -> Callable[[str, Callable[..., Any]], EventHandler]:
         """Checks the options at once, before there is a name and a function."""
         if not isinstance(retry, Retry):
@@ -259,6 +302,7 @@ class Service:
         if consumer_timeout is None:
             consumer_timeout = self.limits.consumer_timeout
         limits = ConsumerLimits(concurrency, prefetch, consumer_timeout)
+        limit = None if timeout is None else seconds("timeout", timeout)
         checked, found = tuple(map(check_pattern, patterns)), lookup(codec)
         return lambda name, function: EventHandler(
             name,
@@ -269,6 +313,7 @@ class Service:
             ordered,
             single_active,
             found,
+            limit,
         )
 
 
@@ -287,7 +332,7 @@ def _check_sharing(queue: str, earlier: EventHandler, later: EventHandler) -> No
         later.limits,
         later.ordered,
     ):
-        raise ConfigError(f"{names}, so of their options only retry may differ")
+        raise ConfigError(f"{names}, so of their options only retry and timeout may differ")
 
 
 @dataclass(frozen=True, slots=True)

@@ -9,6 +9,7 @@ from moorline import _json
 from moorline._core.failures import summary_of
 from moorline._errors import ConfigError
 from moorline._handling.context import Context
+from moorline._handling.depends import Dependency
 
 _KINDS = inspect.Parameter
 
@@ -20,12 +21,18 @@ class Signature:
         self,
         function: Callable[..., Any],
         converter: Callable[[Any, str], _json.Converter] = _json.converter,
+        *,
+        provides: bool = False,
     ) -> None:
-        self.function = function
+        """``provides`` is for a dependency, to which a message gives no arguments."""
+        self.function, self._provides = function, provides
         self._converter = converter
         self.name: str = getattr(function, "__qualname__", None) or _name_within(function)
         if not callable(function):
             raise ConfigError(f"{function!r} is not a function. Pass options by keyword")
+        if provides:
+            self._parameters: Mapping[str, inspect.Parameter] = _parameters_of(function)
+            return
         if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
             raise ConfigError(f"{self.name} is a generator, which cannot be a handler")
         self._parameters = inspect.signature(function).parameters
@@ -43,14 +50,29 @@ class Signature:
         while isinstance(source, partial):
             source = source.func
         try:
-            return get_type_hints(
-                source if inspect.isroutine(source) else source.__call__, include_extras=True
-            )
+            if not inspect.isroutine(source):
+                source = getattr(source, "__init__" if isinstance(source, type) else "__call__")
+            return get_type_hints(source, include_extras=True)
         except (NameError, TypeError, AttributeError, SyntaxError) as error:
             raise ConfigError(
                 f"cannot read the annotations of {self.name}: {error}. "
                 "Each type must be visible at the top level of its module"
             ) from None
+
+    @cached_property
+    def dependencies(self) -> dict[str, Callable[..., Any]]:
+        """By the parameters that they fill."""
+        return {
+            name: each.function
+            for name, parameter in self._parameters.items()
+            for each in (*getattr(self._hints.get(name), "__metadata__", ()), parameter.default)
+            if isinstance(each, Dependency)
+        }
+
+    @cached_property
+    def is_supplied(self) -> bool:
+        """Whether it takes anything that no message carries."""
+        return any(self._supplied)
 
     @cached_property
     def context_parameter(self) -> str | None:
@@ -60,7 +82,8 @@ class Signature:
     @cached_property
     def transaction_parameter(self) -> str | None:
         """The one that asks for the inbox's transaction."""
-        return next((n for n in self._parameters if _connection_kind(self._hints.get(n))), None)
+        own = (name for name in self._parameters if name not in self.dependencies)
+        return next((name for name in own if _connection_kind(self._hints.get(name))), None)
 
     @cached_property
     def transaction_is_async(self) -> bool:
@@ -81,7 +104,7 @@ class Signature:
 
     @cached_property
     def _supplied(self) -> tuple[str | None, ...]:
-        return self.context_parameter, self.transaction_parameter
+        return self.context_parameter, self.transaction_parameter, *self.dependencies
 
     @cached_property
     def converters(self) -> dict[str, _json.Converter]:
@@ -106,6 +129,7 @@ class Signature:
         found = {
             name: _json.declared(self._hints.get(name, Any), p.default, p.default is not p.empty)
             for name, p in self._parameters.items()
+            if name not in self._supplied
         }
         return {name: field for name, field in found.items() if field is not None}
 
@@ -154,7 +178,16 @@ class Signature:
 
     def check(self) -> None:
         """Raise ``ConfigError`` now, where the first message would have."""
-        _ = self.converters, self.other_converter, self.runs_on_loop
+        if not self._provides:
+            _ = self.converters, self.other_converter, self.runs_on_loop
+            return
+        for name, each in self._parameters.items():
+            is_rest = each.kind in (_KINDS.VAR_POSITIONAL, _KINDS.VAR_KEYWORD)
+            if name not in self._supplied and each.default is each.empty and not is_rest:
+                raise ConfigError(
+                    f"the dependency {self.name} takes {name!r}, which nothing gives it. It can "
+                    "take a moorline.Context, the inbox's transaction and other dependencies"
+                )
 
     def bind(self, values: Mapping[str, Any], reread: _json.Reread | None = None) -> dict[str, Any]:
         """JSON values as keyword arguments. Raises ``Malformed``."""
@@ -211,6 +244,13 @@ class Signature:
 
     def _checked(self, name: str, what: str) -> _json.Converter:
         return self._converter(self.annotation(name), f"{what} of {self.name}")
+
+
+def _parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:
+    try:
+        return inspect.signature(function).parameters
+    except ValueError:  # one that is built in, such as dict
+        return {}
 
 
 def _name_within(function: object) -> str:

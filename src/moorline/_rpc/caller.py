@@ -81,8 +81,12 @@ class Caller:
         monitor: float | None,
         resend: bool,
         convert: _json.Converter = _json.unchecked,
+        local: Callable[[Message], None] | None = None,
     ) -> Any:
-        """``write`` makes the request, given the fields that make it a call."""
+        """``write`` makes the request, given the fields that make it a call.
+
+        ``local`` takes it in place of the broker. The reply still comes that way.
+        """
         loop, id = self._session.loop, new_id()
         deadline, wall_deadline = loop.time() + timeout, time.time() + timeout
         if (consumer := self._consumer) is None or not consumer.started:
@@ -102,10 +106,10 @@ class Caller:
         call.original = None if resend else message
         try:
             if hooks.tracer is None:
-                call.publisher.submit(call.outgoing)
+                self._submit(call, local)
                 return convert(await call.answer, call.reread)
             with hooks.tracer.sending(message, "call", label):
-                call.publisher.submit(call.outgoing)
+                self._submit(call, local)
                 return convert(await call.answer, call.reread)
         finally:
             del self._calls[id]
@@ -118,6 +122,15 @@ class Caller:
         self._deadlines.close()
         for call in self._calls.values():
             call.fail(OutcomeUnknown(f"the bus was closed while {call.label} was waiting"))
+
+    def _submit(self, call: _Call, local: Callable[[Message], None] | None) -> None:
+        if local is None:
+            call.publisher.submit(call.outgoing)
+            return
+        left = call.outgoing.deadline - self._session.loop.time()
+        call.outgoing.message.expiration = max(1, round(left * 1000))
+        self._sent(call, None)
+        local(call.outgoing.message)
 
     def _listen(self) -> Consumer:
         if self._consumer is None:

@@ -2,6 +2,8 @@
 
 import time
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import nullcontext
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Concatenate, ParamSpec, TypedDict, TypeVar, overload
 
@@ -12,10 +14,13 @@ from moorline._core import versions
 from moorline._core.ids import new_id
 from moorline._core.numbers import seconds
 from moorline._core.topics import check_name
-from moorline._errors import ConfigError, InvalidMessage
+from moorline._core.user_headers import header_table
+from moorline._errors import ConfigError, InvalidMessage, NotSentTimeout, RemoteError
+from moorline._handling import current
 from moorline._handling.context import Context
+from moorline._handling.sends import Send, SendChain
 from moorline._handling.service import Method, describe
-from moorline._rpc import dispatch, wire
+from moorline._rpc import declared, dispatch, wire
 from moorline._rpc.caller import Caller
 from moorline._rpc.format import RpcFormat, routing_key
 from moorline._transport.interface import Message
@@ -42,6 +47,7 @@ class Client:
     def __init__(
         self,
         link: Callable[[], tuple[Session, Caller]],
+        sends: SendChain,
         service: str,
         default_timeout: float,
         *,
@@ -52,7 +58,7 @@ class Client:
         context: Mapping[str, Any] | None = None,
         monitor: float | None = None,
     ) -> None:
-        self._link = link
+        self._link, self._sends = link, sends
         self._service = check_name("service", service)
         self._server = None if server is None else check_name("server", server)
         self._key = routing_key(service, server)
@@ -61,7 +67,8 @@ class Client:
         if not isinstance(context, Mapping | None) or not isinstance(namespace, str | None):
             raise ConfigError("context takes a mapping, and namespace a string")
         self._version, self._namespace = version, namespace
-        self._fields: dict[str, Any] = wire.context_fields(context or {})
+        self._context = None if context is None else wire.context_fields(context)
+        self._fields: dict[str, Any] = {}
         if version is not None:
             self._fields["version"] = versions.check(version)
         if namespace is not None:
@@ -98,26 +105,37 @@ class Client:
         Cancelling stops the waiting, not the method.
         """
         session, caller = self._link()
-        name, known, arguments = self._resolve(method, args, kwargs)
-        destination = caller.rpc_format.request_destination
-        write = partial(
-            self._message, session, caller.rpc_format, destination.exchange, name, known, arguments
-        )
-        label, resend = f"{self._key}.{name}", _may_resend(caller.rpc_format, known)
-        convert = _json.unchecked if known is None else known.signature.result_converter
+        request = self._request(session, method, args, kwargs)
         try:
-            return await caller.call(
-                destination,
-                write,
-                self._service,
-                label,
-                self._timeout,
-                self._monitor,
-                resend,
-                convert,
-            )
+            if self._sends.middlewares:
+                return await self._send("call", request, partial(self._call, session, caller))
+            return await self._call(session, caller, request)
         except _json.Malformed as error:
-            raise dispatch.bad_result(name, error) from None
+            raise dispatch.bad_result(request.name, error) from None
+
+    async def _call(self, session: Session, caller: Caller, request: "_Request") -> Any:
+        known, parent = request.known, request.parent
+        destination = caller.rpc_format.request_destination
+        write = partial(self._message, session, caller.rpc_format, destination.exchange, request)
+        label, resend = f"{self._key}.{request.name}", _may_resend(caller.rpc_format, known)
+        convert = _json.unchecked if known is None else known.signature.result_converter
+        call = partial(caller.call, destination, write, self._service, label)
+        try:
+            if parent is None:
+                return await call(self._timeout, self._monitor, resend, convert)
+            pipeline, now = parent.pipeline, session.loop.time
+            deadline = min(now() + self._timeout, pipeline.deadline_of(parent))
+            is_own = getattr(pipeline, "service_name", None) == self._service
+            async with (
+                pipeline.self_calls.route(parent, self._key) if is_own else nullcontext() as local
+            ):
+                if (left := deadline - now()) <= 0:
+                    raise NotSentTimeout(f"{label} was not called: its caller's time is up")
+                return await call(left, self._monitor, resend, convert, local)
+        except RemoteError as error:
+            if known is not None and (own := declared.rebuild(error, known.raises)) is not None:
+                raise own from error
+            raise
 
     @overload
     async def cast(self, method: str, /, **arguments: Any) -> None: ...
@@ -158,7 +176,30 @@ class Client:
         self, method: Target, args: tuple[Any, ...], kwargs: dict[str, Any], everyone: bool
     ) -> None:
         session, caller = self._link()
-        name, known, arguments = self._resolve(method, args, kwargs)
+        request = self._request(session, method, args, kwargs)
+        send = partial(self._send_one_way, session, caller, everyone)
+        if self._sends.middlewares:
+            await self._send("broadcast" if everyone else "cast", request, send)
+        else:
+            await send(request)
+
+    async def _send(
+        self, kind: Any, request: "_Request", send: Callable[["_Request"], Awaitable[Any]]
+    ) -> Any:
+        def as_changed(shown: Send) -> Awaitable[Any]:
+            request.context = wire.context_fields(shown.request_context)
+            request.headers = header_table(shown.headers, None)
+            return send(request)
+
+        context = _json.decode(_json.dumps(wire.context_of(request.context)), _json.MAX_DEPTH + 1)
+        return await self._sends.run(
+            Send(kind, self._service, request.name, {}, context), as_changed
+        )
+
+    async def _send_one_way(
+        self, session: Session, caller: Caller, everyone: bool, request: "_Request"
+    ) -> None:
+        name, known, arguments = request.name, request.known, request.arguments
         if known is not None:  # no reply will tell the sender that the worker refused them
             try:
                 known.signature.bind(
@@ -173,7 +214,7 @@ class Client:
             else rpc_format.request_destination
         )
         message = self._message(
-            session, rpc_format, destination.exchange, name, known, arguments, {"_unique_id": id}
+            session, rpc_format, destination.exchange, request, {"_unique_id": id}
         )
         message.message_id, message.timestamp = id, int(time.time())
         if everyone:
@@ -185,6 +226,18 @@ class Client:
         await hooks.traced(
             sending, message, "broadcast" if everyone else "cast", f"{self._key}.{name}"
         )
+
+    def _request(
+        self, session: Session, method: Target, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> "_Request":
+        """From a running handler of the same bus, it takes on that one's context."""
+        request = _Request(*self._resolve(method, args, kwargs), self._context or {})
+        parent = current.handled.get()
+        if parent is not None and parent.pipeline and parent.pipeline.session is session:
+            request.parent = parent
+            if self._context is None:
+                request.context = wire.context_fields(parent.pipeline.request_context_of(parent))
+        return request
 
     def _resolve(
         self, method: Target, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -215,18 +268,31 @@ class Client:
         session: Session,
         rpc_format: RpcFormat,
         exchange: str,
-        name: str,
-        known: Method | None,
-        arguments: dict[str, Any],
+        request: "_Request",
         fields: dict[str, Any],
     ) -> Message:
+        known = request.known
         if known is not None and known.version is not None:
             fields["version"] = known.version
         if known is not None and known.namespace is not None:
             fields["namespace"] = known.namespace
         fields.update(self._fields)
-        body = session.check_size(wire.request_body(fields, name, arguments))
-        return rpc_format.message(exchange, self._key, body)
+        fields.update(request.context)
+        body = session.check_size(wire.request_body(fields, request.name, request.arguments))
+        message = rpc_format.message(exchange, self._key, body)
+        if request.headers:
+            message.headers = request.headers | (message.headers or {})
+        return message
+
+
+@dataclass(slots=True)
+class _Request:
+    name: str
+    known: Method | None
+    arguments: dict[str, Any]
+    context: dict[str, Any]  # as fields of the message
+    headers: dict[str, Any] | None = None
+    parent: Any = None  # the job whose handler makes it
 
 
 def _may_resend(rpc_format: RpcFormat, known: Method | None) -> bool:

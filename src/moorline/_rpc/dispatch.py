@@ -12,11 +12,14 @@ from moorline._errors import (
     InvalidResult,
     NoSuchMethod,
     NotSent,
+    OutcomeUnknown,
     RemoteError,
     UnsupportedVersion,
 )
+from moorline._handling.pipeline import TimeLimit
 from moorline._handling.service import Method, Service
-from moorline._rpc.wire import Request, failure_body, refusal, reread, result_body
+from moorline._rpc import declared
+from moorline._rpc.wire import Request, failure_body, outcome_unknown, refusal, reread, result_body
 
 log = logging.getLogger("moorline")
 
@@ -25,6 +28,7 @@ def check_results(service: Service) -> None:
     """Raises ``ConfigError`` now, where the first request would have."""
     for method in _methods(service):
         _ = method.signature.result_converter, method.signature.result_projector
+        declared.check(method.raises)
 
 
 def find(service: Service, request: Request) -> Method:
@@ -63,15 +67,36 @@ def reply_with(method: Method, call_id: str, result: object, max_size: int) -> b
         raise
     except BaseException as error:  # the method has run, so even a serializer's exit is answered
         known = isinstance(error, NotSent | _json.Malformed)
-        failure = bad_result(method.name, error if known else failures.summary_of(error))
-        log.error("%s", failure.message)
-        return failure_body(call_id, failure)
+        unfit = bad_result(method.name, error if known else failures.summary_of(error))
+        log.error("%s", unfit.message)
+        return failure_body(call_id, unfit)
 
 
 def bad_result(method: str, error: object) -> RemoteError:
     return refusal(
         InvalidResult, failures.clip(f"{method} ran, but its result is unusable: {error}")
     )
+
+
+def failure(method: Method, error: BaseException, is_call: bool) -> RemoteError:
+    """What its caller, or its dead letter, is told of a method's exception."""
+    described = remote(error)
+    try:
+        if (fields := declared.describe(error, method.raises)) is not None:
+            described._fields[declared.KEY] = fields
+    except NotSent as unfit:
+        log.error("%s cannot reach the caller as itself: %s", type(error).__name__, unfit)
+    else:
+        if is_call and fields is None and (doubt := _doubt_in(error)):
+            return outcome_unknown(f"in {method.name}: {failures.message_of(doubt)}")
+    return described
+
+
+def _doubt_in(error: BaseException) -> BaseException | None:
+    """What leaves it unknown how far the method got, or how far its own calls did."""
+    if isinstance(error, BaseExceptionGroup):
+        return next(filter(None, map(_doubt_in, error.exceptions)), None)
+    return error if isinstance(error, OutcomeUnknown | TimeLimit) else None
 
 
 def remote(error: BaseException) -> RemoteError:

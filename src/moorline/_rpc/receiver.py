@@ -22,9 +22,11 @@ from moorline._core import failures, header
 from moorline._errors import InvalidArguments, RemoteError
 from moorline._handling.acknowledger import Acknowledger
 from moorline._handling.dedup import DedupCache
+from moorline._handling.delayer import Delayer
 from moorline._handling.handoff import Handoff
-from moorline._handling.pipeline import Invocation
+from moorline._handling.invocation import Invocation
 from moorline._handling.quarantine import SUSPECT, SUSPECT_CALL, Quarantine, returns_in_quarantine
+from moorline._handling.retry import Again
 from moorline._handling.scheduler import Job
 from moorline._handling.service import Method
 from moorline._rpc import filler, wire
@@ -48,6 +50,7 @@ class RequestQueue:
     source: QueueSpec
     quarantine: Quarantine | None = None
     handoff: Handoff | None = None  # if workers with other code may read it too
+    delayer: Delayer | None = None  # if casts may be retried
     dedup: DedupCache = field(default_factory=DedupCache)
     unstarted: DedupCache = field(default_factory=DedupCache)  # that the broker took back from us
     open: dict[str, "RequestJob"] = field(default_factory=dict)
@@ -57,7 +60,10 @@ class RequestQueue:
 
 
 class RequestJob(Invocation):
-    __slots__ = "awaited_until", "begun", "deadline", "id", "method", "queue", "repeated", "request"
+    __slots__ = (
+        *("again", "awaited_until", "begun", "deadline", "id", "method", "queue"),
+        *("repeated", "request"),
+    )
 
     method: Method
 
@@ -72,7 +78,12 @@ class RequestJob(Invocation):
         self.deadline = math.inf
         self.awaited_until = math.inf  # at the latest, however wrong a clock is
         self.repeated = is_repeated(delivery)
+        self.again: tuple[Again, str] | None = None  # and why
         self.begun = False  # acknowledged before running, where other servers would run a copy
+
+    @property
+    def message_id(self) -> str | None:
+        return self.request.id
 
     def __str__(self) -> str:
         kind = "call" if self.request.call_id else "cast"

@@ -3,31 +3,36 @@
 import asyncio
 import logging
 import math
-import time
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from moorline._broker.queue_spec import QueueSpec
-from moorline._core import header
+from moorline._core import failures, header
 from moorline._errors import RemoteError
+from moorline._handling.acknowledger import attempt_of
 from moorline._handling.consumer_group import ConsumerGroup
 from moorline._handling.context import Context
+from moorline._handling.delayer import Delayer
 from moorline._handling.handoff import Handoff
 from moorline._handling.isolation import REFUSAL
 from moorline._handling.once import ClaimSpec, NotRun
-from moorline._handling.pipeline import Outcome, Pipeline, WorkerContext
+from moorline._handling.pipeline import Outcome, Pipeline, TimeLimit, WorkerContext
 from moorline._handling.quarantine import Quarantine
+from moorline._handling.retry import GiveUp, Retry, RetryLater
 from moorline._handling.service import Service
 from moorline._rpc import dispatch, wire
 from moorline._rpc.admission import inbox_can_tell, is_repeated, sent_at
 from moorline._rpc.format import RpcFormat
 from moorline._rpc.receiver import RequestJob, RequestReceiver
+from moorline._rpc.self_calls import LocalReceiver, SelfCalls
 from moorline._transport.interface import Feature
 
 log = logging.getLogger("moorline")
 
 _WAIT_IN_SLOT = 0.1
+_ONCE = Retry(attempts=1)
 
 _ABANDONED = "a worker died, or lost the inbox, while it held this request, and may have run it"
 
@@ -40,6 +45,8 @@ class RpcServer(Pipeline[RequestJob], RequestReceiver):
         handlers = {each.signature: each.name for each in self._methods}
         Pipeline.__init__(self, worker, service.name, service.limits.concurrency, handlers)
         RequestReceiver.__init__(self, worker.session, worker.acknowledger, rpc_format)
+        self.service_name, limits = service.name, service.limits
+        self.self_calls = SelfCalls(min(limits.concurrency, limits.prefetch_for(reads_ahead=False)))
 
     def consume(self, group: ConsumerGroup, quarantines: Mapping[str | None, Quarantine]) -> None:
         """``quarantines`` has one for the service's queue, and one for a ``server`` name's."""
@@ -49,8 +56,18 @@ class RpcServer(Pipeline[RequestJob], RequestReceiver):
             self._consume(group, source, quarantine if reruns else None)
         self._consume(group, self._rpc_format.broadcasts(name), None)
 
-    async def stop(self) -> None:
+    async def stop_asking(self) -> None:
+        """About its callers' clocks."""
         await RequestReceiver.stop(self)
+
+    async def stop(self) -> None:
+        await asyncio.gather(*(each.delayer.stop() for each in self._queues if each.delayer))
+
+    def deadline_of(self, job: RequestJob) -> float:
+        return min(job.deadline, job.limit)
+
+    def request_context_of(self, job: RequestJob) -> dict[str, Any]:
+        return wire.context_of(job.request.fields)
 
     def drop_lost(self) -> None:
         """Keep, within a bound, what the broker has taken back and no other worker may run."""
@@ -91,6 +108,10 @@ class RpcServer(Pipeline[RequestJob], RequestReceiver):
         stock_peers, presence = self._rpc_format.stock_peers, self._worker.presence
         if source.queue == self._service.name and not stock_peers:
             queue.handoff = Handoff(self._session, self._acknowledger, presence, source.queue)
+        if not source.private:
+            self.self_calls.deliver_to[source.queue] = partial(self.deliver, queue)
+            if not stock_peers:
+                queue.delayer = Delayer(self._session, self._acknowledger, *[source.queue] * 2)
         # Among stock servers a request is acknowledged as it starts, so some always wait.
         prefetch = limits.prefetch_for(reads_ahead=stock_peers or source.private)
         group.add(
@@ -116,6 +137,22 @@ class RpcServer(Pipeline[RequestJob], RequestReceiver):
             self.close(job)
             self._decline(job, refusal)
             return False
+        return True
+
+    def _submit(self, job: RequestJob) -> None:
+        if not isinstance(job.delivery.receiver, LocalReceiver):
+            Pipeline._submit(self, job)
+        elif self._bind(job):
+            self.scheduler.start_now(job)
+
+    def _timeout_of(self, job: RequestJob) -> float | None:
+        return job.method.timeout
+
+    def _settle_overdue(self, job: RequestJob, error: TimeLimit) -> bool:
+        """The retry of a cast would wait in another slot for its claim."""
+        if job.request.call_id is None and self._worker.inbox is not None:
+            return False
+        self._settle(job, self._conclude(job, None, error))
         return True
 
     def _can_vouch(self, job: RequestJob) -> bool:
@@ -174,6 +211,12 @@ class RpcServer(Pipeline[RequestJob], RequestReceiver):
     def _settle(self, job: RequestJob, outcome: Outcome) -> None:
         if isinstance(outcome, bytes):
             self.finish(job, outcome)
+        elif job.again is not None and job.queue.delayer is not None:
+            again, why = job.again
+            self.close(job)
+            job.queue.delayer.retry(
+                job, again, lambda also: self._dead_letter(job, f"{why}; {also}")
+            )
         elif outcome is NotRun.POISON:
             self.fail(job, wire.outcome_unknown(REFUSAL))
         elif outcome is NotRun.ABANDONED:
@@ -187,25 +230,43 @@ class RpcServer(Pipeline[RequestJob], RequestReceiver):
         else:  # its copy is with another worker, or on its way here
             self.close(job)
 
-    def _conclude(self, job: RequestJob, result: object, error: BaseException | None) -> bytes:
+    def _conclude(
+        self, job: RequestJob, result: object, error: BaseException | None
+    ) -> bytes | None:
         """The reply. That of a cast is empty, or a failure that is kept for its dead letter."""
         call_id = job.request.call_id
         if error is not None:
-            log.warning("%s failed on request %r", job.handler.name, job.request.id, exc_info=error)
-            return wire.failure_body(call_id or "", dispatch.remote(error))
+            return self._conclude_failure(job, error)
         if call_id is None:
             return b""
         return dispatch.reply_with(
             job.method, call_id, result, self._session.tuning.max_message_size
         )
 
+    def _conclude_failure(self, job: RequestJob, error: BaseException) -> bytes | None:
+        method, call_id, again = job.method, job.request.call_id, None
+        if call_id is None and method.idempotent and job.queue.delayer is not None:
+            again = (method.retry or _ONCE).verdict(error, attempt_of(job))
+        if isinstance(error, (*method.raises, GiveUp)) or (again and isinstance(error, RetryLater)):
+            log.debug("%s raised %s", job.handler.name, type(error).__name__)
+        else:
+            level = logging.WARNING if again else logging.ERROR
+            text = "%s failed on request %r"
+            log.log(level, text, job.handler.name, job.request.id, exc_info=error)
+        if again is not None:
+            job.again = again, failures.summary_of(error)
+            return None
+        return wire.failure_body(call_id or "", dispatch.failure(method, error, bool(call_id)))
+
     def _context(self, job: RequestJob) -> Context:
-        left = job.deadline - self._session.loop.time()
+        one_way = "broadcast" if job.queue.source.private else "cast"
         return self._worker.make_context(
             id=job.request.id,
+            kind="call" if job.request.call_id else one_way,
             name=job.method.name,
             headers=header.users(job.delivery.message.headers),
-            request_context=wire.context_of(job.request.fields),
+            request_context=self.request_context_of(job),
+            attempt=attempt_of(job),
             redelivered=job.method.idempotent and job.repeated,
-            deadline=time.monotonic() + left if left < math.inf else None,
+            deadline=self._monotonic_deadline(job),
         )

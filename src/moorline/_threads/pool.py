@@ -30,16 +30,25 @@ class ThreadPool:
         self._started = 0
         self._idle = 0
 
-    def run(self, function: Callable[[], Any]) -> asyncio.Future[Result]:
+    def run(
+        self, function: Callable[[], Any], future: asyncio.Future[Result] | None = None
+    ) -> asyncio.Future[Result]:
         if self._idle:
             self._idle -= 1
         else:
             name = f"moorline {self._name} {self._started + 1}"
             threading.Thread(target=self._serve, name=name, daemon=True).start()
             self._started += 1
-        future: asyncio.Future[Result] = self._loop.create_future()
+        if future is None:
+            future = self._loop.create_future()
         self._jobs.put((partial(contextvars.copy_context().run, function), future))
         return future
+
+    def job_for(
+        self, function: Callable[[], Any], future: asyncio.Future[Result]
+    ) -> Callable[[], None]:
+        """For one of its threads that is busy to run meanwhile."""
+        return partial(self._do, partial(contextvars.copy_context().run, function), future, 0)
 
     async def call(self, function: Callable[..., T], *arguments: Any) -> T:
         result: T
@@ -57,15 +66,17 @@ class ThreadPool:
             self._do(*job)
             del job
 
-    def _do(self, function: Callable[[], Any], future: asyncio.Future[Result]) -> None:
+    def _do(
+        self, function: Callable[[], Any], future: asyncio.Future[Result], frees: int = 1
+    ) -> None:
         result: Result
         try:
             result = function(), None
         except BaseException as error:
             result = None, error
-        self._mailbox.post(self._finished, future, result)
+        self._mailbox.post(self._finished, future, result, frees)
 
-    def _finished(self, future: asyncio.Future[Result], result: Result) -> None:
-        self._idle += 1
+    def _finished(self, future: asyncio.Future[Result], result: Result, frees: int) -> None:
+        self._idle += frees
         if not future.done():
             future.set_result(result)

@@ -21,7 +21,7 @@ from moorline._core.waiting import CLOSE_TIMEOUT, at_most
 from moorline._database.engines import Target
 from moorline._errors import DatabaseError, MoorlineError
 from moorline._handling.once import ClaimSpec, NotRun, Work
-from moorline._handling.runner import HandlerRunner, NotStarted
+from moorline._handling.runner import NotStarted
 from moorline._handling.signature import Signature
 from moorline._threads.queries import Queries
 from moorline.inbox import _store
@@ -43,12 +43,10 @@ class InboxProcessor:
         self,
         inbox: Inbox | Target,
         session: Session,
-        runner: HandlerRunner,
         handlers: Iterable[Signature],
     ) -> None:
         self._given = inbox
         self._session = session
-        self._runner = runner
         self._needs_async = any(each.transaction_is_async for each in handlers)
         self._unrecorded: dict[Claim, tuple[bytes | None, float]] = {}  # and when to give up
         self._troubles: dict[object, str] = {}  # by the claim or lease that each holds up
@@ -114,7 +112,7 @@ class InboxProcessor:
 
     async def _persist(self, work: Work, claim: Claim) -> bytes | NotRun | None:
         backoff, in_doubt = Backoff(), False
-        transactional = work.handler.transaction_parameter is not None
+        transactional = work.transaction is not None
         while work.spec.wanted():
             try:
                 async with self._transactions if transactional else nullcontext():
@@ -152,7 +150,7 @@ class InboxProcessor:
         if transactional:
             return await self._in_transaction(work, claim)
         self._note(claim, None)
-        return await self._record(claim, await work.run())
+        return await self._record(claim, work.conclude(*await work.run(None)))
 
     async def _record(self, claim: Claim, outcome: bytes | None) -> bytes | None:
         try:
@@ -171,9 +169,9 @@ class InboxProcessor:
             self._database, work, claim, started if claim in self._troubles else None
         )
         call: Callable[[], Any] = transaction.run
-        if work.handler.transaction_is_async:
+        if work.transaction and work.transaction.transaction_is_async:
             call = partial(transaction.run_async, self._async_engine)
-        result, error = await self._runner.run(work.handler, call)
+        result, error = await work.run(call)
         outcome: bytes | None = result
         if error is None:
             return outcome

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import sqlalchemy as sa
 
@@ -39,9 +39,9 @@ class Transaction:
         with self._until_started(), self._database.engine.begin() as db:
             self._begin(db)
             with _no_commit(db):
-                result = self._call(db)
+                result = self._work.call(db)
             if inspect.isawaitable(result):
-                raise ConfigError(f"{self._work.handler.name} is async: annotate AsyncConnection")
+                raise ConfigError(f"{self._work.name} is async: annotate AsyncConnection")
             return self._end(db, result)
 
     async def run_async(self, engine: "AsyncEngine") -> bytes | None:
@@ -49,7 +49,7 @@ class Transaction:
             async with engine.begin() as db:
                 await db.run_sync(self._begin)
                 with _no_commit(db.sync_connection):
-                    result = await self._call(db)
+                    result = await self._work.call(db)
                 return await db.run_sync(self._end, result)
 
     def _begin(self, db: sa.Connection) -> None:
@@ -68,10 +68,6 @@ class Transaction:
         self._started = True
         if self._on_start is not None:
             self._on_start()
-
-    def _call(self, db: object) -> Any:
-        handler = self._work.handler
-        return handler.function(**self._work.arguments, **{str(handler.transaction_parameter): db})
 
     def _end(self, db: sa.Connection, result: object) -> bytes | None:
         self._checkpoint(db, "RELEASE SAVEPOINT")

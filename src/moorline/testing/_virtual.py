@@ -63,6 +63,8 @@ class _VirtualLoop(asyncio.SelectorEventLoop):
         """No other thread has to wake it."""
 
 
-def _run_at_once(threads: ThreadPool, function: Callable[[], Any]) -> asyncio.Future[Result]:
-    threads._do(function, future := asyncio.get_running_loop().create_future())
+def _run_at_once(
+    threads: ThreadPool, function: Callable[[], Any], future: asyncio.Future[Result] | None = None
+) -> asyncio.Future[Result]:
+    threads._do(function, future := future or asyncio.get_running_loop().create_future())
     return future
