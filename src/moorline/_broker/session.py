@@ -6,7 +6,7 @@ connections that publish, and consumers must still be able to acknowledge.
 
 import asyncio
 import random
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from typing import Any
@@ -33,6 +33,7 @@ from moorline._errors import (
     OutcomeUnknown,
     OutcomeUnknownTimeout,
 )
+from moorline._transport import clock_for
 from moorline._transport.interface import (
     Connection,
     Deliver,
@@ -78,6 +79,8 @@ class Session:
         self._leases: list[Consumer] = []
         self._publishers: dict[str, tuple[Publisher, asyncio.Task[None]]] = {}
         self._consumers: list[Consumer] = []
+        self.clock = clock_for(settings.url.scheme, settings.url.hosts[0].name)
+        self.clock.wait_for(self._unfinished_work)
 
     @property
     def blocked(self) -> str | None:
@@ -261,6 +264,19 @@ class Session:
 
     def _unconfirmed(self) -> int:
         return sum(len(publisher) for publisher, _ in self._publishers.values())
+
+    def _unfinished_work(self) -> Iterator[str]:
+        """That which the broker cannot see. A test asks from any thread."""
+        if self.closed or not self.loop.is_running():
+            return
+        for name, (publisher, _) in self._publishers.copy().items():
+            if count := len(publisher):
+                why = self.publishing.trouble
+                yield f"{count} unconfirmed for {name!r}" + (f": {why}" if why else "")
+        for each in self._live_consumers():
+            if each.trouble or each.receiver is None or each.receiver.closed.done():
+                why = self.consuming.trouble or each.trouble or "it was cut off"
+                yield f"the consumer of {each.source.queue!r} is not attached: {why}"
 
     def _sample_publishers(self) -> int:
         for publisher, _ in list(self._publishers.values()):

@@ -1,7 +1,6 @@
 """A subscription to Celery's tasks: their arguments, countdowns, expiry and results."""
 
 import logging
-import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -36,7 +35,7 @@ class TaskProcessor(EventProcessor):
 
     def _submit(self, job: EventJob) -> None:
         task: celery.Task = job.event.payload
-        if task.eta is not None and (wait := task.eta - time.time()) > 0:
+        if task.eta is not None and (wait := task.eta - self._session.clock.time()) > 0:
             if task.expires is not None and task.expires <= task.eta:
                 self._expire(job)
             else:
@@ -46,7 +45,11 @@ class TaskProcessor(EventProcessor):
 
     def _begin(self, job: EventJob) -> bool:
         task: celery.Task = job.event.payload
-        if task.expires is not None and task.expires <= time.time() and job.delivery.live:
+        if (
+            task.expires is not None
+            and task.expires <= self._session.clock.time()
+            and job.delivery.live
+        ):
             self._expire(job)
             return False
         return super()._begin(job)

@@ -1,5 +1,6 @@
 """Transports speak one wire protocol each. They report failure and never retry."""
 
+from moorline._core.clock import Clock
 from moorline._transport.interface import Dial
 
 
@@ -12,3 +13,11 @@ def dialler(scheme: str) -> Dial:
     else:
         from moorline._transport.amqp091.connection import dial
     return dial
+
+
+def clock_for(scheme: str, host: str) -> Clock:
+    if scheme != "memory":
+        return Clock()
+    from moorline._transport.memory import clock_of
+
+    return clock_of(host)

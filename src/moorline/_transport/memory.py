@@ -7,7 +7,6 @@ connection is posted to that connection's loop.
 
 import asyncio
 import math
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from copy import deepcopy
@@ -32,6 +31,7 @@ from moorline._transport.interface import (
     Topology,
 )
 from moorline._transport.memory_broker import Broker, ReceiverState, Stored
+from moorline._transport.memory_clock import MemoryClock
 
 
 class MemoryBroker:
@@ -41,6 +41,9 @@ class MemoryBroker:
         self.url = f"memory://{name}"
         self._name = name
         self._state = Broker()
+        self._clock = MemoryClock()
+        self._changes = 0  # how often its state has been touched
+        self._posted: dict[object, asyncio.AbstractEventLoop] = {}  # callbacks yet to be run
         self._connections: list[MemoryConnection] = []
         self._running = True
         self._blocked: str | None = None
@@ -53,7 +56,8 @@ class MemoryBroker:
         exchanges = () if exchange is None else (Exchange(exchange, "topic"),)
         bindings = tuple(Binding(each.name, name, pattern) for each in exchanges)
         with self._state.lock:
-            self._state.declare(Topology(exchanges, (Queue(name),), bindings), time.monotonic())
+            topology = Topology(exchanges, (Queue(name),), bindings)
+            self._state.declare(topology, self._clock.monotonic())
 
     def disconnect(self) -> None:
         """Drop every connection, as a dying node does. Queues and messages stay."""
@@ -90,15 +94,38 @@ class MemoryBroker:
         self.stop()
         _brokers.pop(self._name, None)
 
+    def _on_accepted(self, message: Message) -> None:
+        """A client has published it."""
+
+    def _post(self, loop: asyncio.AbstractEventLoop, callback: Callable[[], None]) -> None:
+        def run() -> None:
+            try:
+                callback()
+            finally:
+                with self._state.lock:
+                    del self._posted[run]
+
+        with self._state.lock, suppress(RuntimeError):  # its loop is closed
+            loop.call_soon_threadsafe(run)
+            self._posted[run] = loop
+
 
 _brokers: dict[str, MemoryBroker] = {}
 fork.in_child(_brokers.clear)  # their locks and loops are the parent's
 
 
-async def dial(endpoint: Endpoint) -> Connection:
+def _named(name: str) -> MemoryBroker:
     with suppress(ConfigError):
-        MemoryBroker(endpoint.host)
-    broker = _brokers[endpoint.host]
+        MemoryBroker(name)
+    return _brokers[name]
+
+
+def clock_of(name: str) -> MemoryClock:
+    return _named(name)._clock
+
+
+async def dial(endpoint: Endpoint) -> Connection:
+    broker = _named(endpoint.host)
     if not broker._running:
         raise Fault("the broker is stopped")
     return MemoryConnection(broker)
@@ -118,6 +145,7 @@ class MemoryConnection:
         self._held_back: list[Callable[[], None]] = []
         self.on_unblocked: Callable[[], None] = lambda: None
         self._timer: asyncio.TimerHandle | None = None
+        self._timer_due = math.inf  # by the broker's clock
         with broker._state.lock:
             broker._connections.append(self)
         self._expire()
@@ -177,15 +205,15 @@ class MemoryConnection:
         with state.lock:
             if self._fault is not None:
                 raise self._fault
-            yield state, self.loop.time()
+            self.broker._changes += 1
+            yield state, self._now()
             when = state.next_expiry()
             for connection in self.broker._connections:  # any one of them may be the last to stay
-                if when < (connection._timer.when() if connection._timer else math.inf):
+                if when < connection._timer_due:
                     connection.post(connection._expire)
 
     def post(self, callback: Callable[[], None]) -> None:
-        with suppress(RuntimeError):  # its loop is closed
-            self.loop.call_soon_threadsafe(callback)
+        self.broker._post(self.loop, callback)
 
     def when_unblocked(self, publish: Callable[[], None]) -> None:
         self.blocked = self.blocked or self.broker._blocked
@@ -202,15 +230,19 @@ class MemoryConnection:
                 publish()
             self.on_unblocked()
 
+    def _now(self) -> float:
+        return self.broker._clock.monotonic(self.loop.time())
+
     def _expire(self) -> None:
         if self._timer is not None:
             self._timer.cancel()
         state = self.broker._state
         with state.lock:
             if self._fault is None:
-                state.expire(self.loop.time())
-                when = state.next_expiry()
-                self._timer = self.loop.call_at(when, self._expire) if when < math.inf else None
+                state.expire(now := self._now())
+                self._timer_due = state.next_expiry()
+                if self._timer_due < math.inf:
+                    self._timer = self.loop.call_later(self._timer_due - now, self._expire)
 
     def _finish(self, reason: Fault) -> None:
         if self._timer is not None:
@@ -274,6 +306,8 @@ class MemorySender(_End):
         def publish() -> None:
             with suppress(Fault), self._state() as (state, now):
                 outcome = state.publish(copy, mandatory, now)
+                if outcome is Outcome.ACCEPTED:
+                    self._connection.broker._on_accepted(copy)
                 self._tell(lambda: done(outcome))
 
         self._connection.when_unblocked(publish)
@@ -294,6 +328,10 @@ class MemoryReceiver(_End):
     @property
     def unsettled(self) -> int:
         return len(self._receiver_state.held)
+
+    @property
+    def held(self) -> list[Message]:
+        return [stored.message for _, stored in self._receiver_state.held.values()]
 
     @property
     def room(self) -> int:

@@ -3,10 +3,11 @@
 For pytest, ``moorline.testing.fixtures`` wraps these.
 """
 
-from moorline._transport.memory import MemoryBroker
+from moorline.testing._broker import MemoryBroker
 from moorline.testing._cluster import REFUSALS_OF_4_3, Cluster
 from moorline.testing._node import ClusterError, Node
 from moorline.testing._proxy import Proxy
+from moorline.testing._records import Record
 from moorline.testing._waiting import eventually
 
 __all__ = [
@@ -16,5 +17,6 @@ __all__ = [
     "MemoryBroker",
     "Node",
     "Proxy",
+    "Record",
     "eventually",
 ]

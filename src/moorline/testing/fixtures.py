@@ -13,7 +13,7 @@ from moorline.testing import Cluster, MemoryBroker, Proxy
 
 @pytest.fixture
 def moorline_broker() -> Iterator[MemoryBroker]:
-    """An in-memory broker of this test's own."""
+    """An in-memory broker of this test's own, with its clock and its record of messages."""
     broker = MemoryBroker(f"test-{secrets.token_hex(4)}")
     yield broker
     broker.discard()

@@ -1,0 +1,23 @@
+"""The time as a bus's features see it. Only an in-memory broker has a clock that is not real."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable
+from typing import Protocol
+
+
+class Timer(Protocol):
+    def cancel(self) -> None: ...
+
+
+class Clock:
+    def time(self) -> float:
+        """Seconds since 1970."""
+        return time.time()
+
+    def call_later(self, delay: float, callback: Callable[[], object]) -> Timer:
+        """On the running loop."""
+        return asyncio.get_running_loop().call_later(delay, callback)
+
+    def wait_for(self, unfinished: Callable[[], Iterable[str]]) -> None:
+        """A test's clock does not advance while this method, which is held weakly, names work."""
