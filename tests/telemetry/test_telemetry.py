@@ -8,9 +8,6 @@ from pathlib import Path
 import aiohttp
 import pytest
 from opentelemetry import baggage, context
-from opentelemetry.sdk.trace import TracerProvider
-from opentelemetry.sdk.trace.export import SimpleSpanProcessor
-from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 from prometheus_client import CollectorRegistry
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -19,16 +16,6 @@ from moorline import links, telemetry
 from moorline.outbox import Outbox
 from moorline.testing import MemoryBroker, eventually
 from tests.support.sites import between, running, write
-
-
-@pytest.fixture
-def spans():
-    exporter, provider = InMemorySpanExporter(), TracerProvider()
-    provider.add_span_processor(SimpleSpanProcessor(exporter))
-    telemetry.enable_tracing(provider)
-    exporter.tracer = provider.get_tracer("test")
-    yield exporter
-    telemetry.disable_tracing()
 
 
 def lineage(spans):
@@ -80,15 +67,18 @@ async def test_one_trace_runs_through_a_call_the_outbox_a_link_and_a_retry(
             with spans.tracer.start_as_current_span("request"):
                 await moorline_bus.client("near").call(order)
             context.detach(token)
-            await eventually(lambda: len(spans.get_finished_spans()) == 8)
+            await eventually(lambda: len(spans.get_finished_spans()) == 11)
     far_broker.discard()
     created = "request > call near > process near > create moorline.events:order.created"
-    assert lineage(spans)[3:] == [
+    assert lineage(spans)[4:] == [
         created,
         *[f"{created} > process moorline.events.far.invoice"] * 2,
+        *[f"{created} > process moorline.events.far.invoice > ack moorline.events.far.invoice"] * 2,
         *[f"{created} > send moorline.events:order.created"] * 2,
     ]
-    failed, retried = (s for s in spans.get_finished_spans() if "invoice" in s.name)
+    failed, retried = (
+        s for s in spans.get_finished_spans() if re.match("process.*invoice", s.name)
+    )
     assert (failed.attributes["error.type"], retried.status.is_ok) == ("AssertionError", True)
     assert (
         retried.attributes.items()
@@ -129,11 +119,13 @@ async def test_switched_off_it_adds_no_header_and_imports_nothing(moorline_bus):
 async def test_opentelemetry_instrument_switches_it_on():
     child = await asyncio.create_subprocess_exec(
         Path(sys.executable).with_name("opentelemetry-instrument"),
-        *("--traces_exporter=console", "--metrics_exporter=none", "--logs_exporter=none"),
+        *("--traces_exporter=console", "--metrics_exporter=console", "--logs_exporter=none"),
         *(sys.executable, "-m", "moorline", "publish", "e", "--url=memory://"),
         stdout=-1,
     )
-    assert b'"name": "publish moorline.events:e"' in (await child.communicate())[0]
+    output, _ = await child.communicate()
+    assert b'"name": "publish moorline.events:e"' in output
+    assert b'"name": "messaging.client.sent.messages"' in output
 
 
 async def test_readiness_follows_the_subscriptions_and_labels_stay_bounded(

@@ -144,7 +144,11 @@ class Bus:
             sent = session.send(
                 destination, each, left, mandatory=require_subscriber, outlasts_hold=outlasts
             )
-            await (sent if hooks.tracer is None else hooks.traced(sent, each, "publish"))
+            await (
+                sent
+                if hooks.tracer is None
+                else hooks.traced(sent, each, "publish", session.publishing)
+            )
         return str(message.message_id)
 
     async def send(
@@ -184,7 +188,11 @@ class Bus:
         left = session.tuning.timeout if timeout is None else seconds("timeout", timeout)
         destination = sending.destination_of(message)
         sent = session.send(destination, message, left, mandatory=require_subscriber)
-        await (sent if hooks.tracer is None else hooks.traced(sent, message, "send"))
+        await (
+            sent
+            if hooks.tracer is None
+            else hooks.traced(sent, message, "send", session.publishing)
+        )
         return str(message.message_id)
 
     def serve(

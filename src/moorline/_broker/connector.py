@@ -55,6 +55,7 @@ class Connector:
         self.on_unblocked: Callable[[], None] = lambda: None
         self._settings = settings
         self._hosts = hosts
+        self._last_host = hosts[0]
         self._nodes = Nodes(settings, hosts)
         self._detached = Detached()
         self._supervisor = supervisor
@@ -73,6 +74,11 @@ class Connector:
     @property
     def wanted(self) -> bool:
         return self._task is not None
+
+    @property
+    def server(self) -> tuple[str, int | None]:
+        """The host and port that it last reached, or else those that it dials first."""
+        return self._last_host.name, self._settings.port_of(self._last_host)
 
     @property
     def trouble(self) -> str | None:
@@ -181,6 +187,7 @@ class Connector:
 
     async def _use(self, host: Host, connection: Connection) -> None:
         self.connection, self.address = connection, self._nodes.address(host)
+        self._last_host = host
         connection.on_unblocked = self._unblocked
         self.liveness.connected(again=self._has_worked)
         self._counters.reconnects += self._has_worked

@@ -88,7 +88,8 @@ class OrderedPublisher(ABC, Generic[Row]):
 
     def _submit(self, row: Row, outgoing: Outgoing) -> None:
         if hooks.tracer is not None:
-            done, end_span = outgoing.done, hooks.tracer.passing_on(outgoing.message)
+            done = outgoing.done
+            end_span = hooks.tracer.passing_on(outgoing.message, self._session.publishing)
 
             def done_with_span(error: MoorlineError | None) -> None:
                 end_span(error)

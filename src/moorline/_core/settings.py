@@ -157,6 +157,9 @@ class Settings:
     broker_heartbeat: int | None = None  # see Endpoint
     reconnect_delay: tuple[float, float] = 0.0, 0.0  # at least and at most, after a loss
 
+    def port_of(self, host: Host) -> int | None:
+        return None if self.url.scheme == "memory" else self._port(host)
+
     def address(self, host: Host) -> str:
         name = f"[{host.name}]" if ":" in host.name else host.name
         return name if self.url.scheme == "memory" else f"{name}:{self._port(host)}"

@@ -5,11 +5,12 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from functools import partial
 
+from moorline._broker import hooks
 from moorline._broker.consumer import Consumer
 from moorline._broker.queue_spec import QueueSpec
 from moorline._broker.session import Session
 from moorline._handling.acknowledger import Acknowledger
-from moorline._transport.interface import Deliver
+from moorline._transport.interface import Deliver, Delivery
 
 #: Returns once no message is on its way to a consumer whose acknowledgements are withheld.
 Fill = Callable[[Consumer], Awaitable[None]]
@@ -30,7 +31,12 @@ class ConsumerGroup:
         consumer_timeout: float | None = None,
         fill: Fill | None = None,
     ) -> Consumer:
-        consumer = self._session.consume(source, deliver, prefetch, consumer_timeout)
+        def receive(delivery: Delivery) -> None:
+            if hooks.tracer is not None:
+                hooks.tracer.received(delivery, consumer.source, self._session.consuming)
+            deliver(delivery)
+
+        consumer = self._session.consume(source, receive, prefetch, consumer_timeout)
         consumer.on_lost, consumer.quiesce = self.on_lost, partial(self._quiesce, consumer, fill)
         self._consumers.append(consumer)
         return consumer

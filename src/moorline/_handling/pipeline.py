@@ -172,11 +172,10 @@ class Pipeline(ABC, Generic[J]):
         job.pipeline = self
         current.handled.set(job)
         try:
-            if hooks.tracer is None:  # which can be switched on at any time
+            if (trace := job.delivery.trace) is None:
                 outcome = await self._claim(job)
             else:
-                name = self._names[job.handler]
-                with hooks.tracer.processing(job.delivery.message, self._queue, name):
+                with trace.processing(self._queue, self._names[job.handler]):
                     outcome = await self._claim(job)
             if not job.is_settled:
                 self._settle(job, outcome)

@@ -108,7 +108,7 @@ class Caller:
             if hooks.tracer is None:
                 self._submit(call, local)
                 return convert(await call.answer, call.reread)
-            with hooks.tracer.sending(message, "call", label):
+            with hooks.tracer.sending(message, "call", self._session.publishing, label):
                 self._submit(call, local)
                 return convert(await call.answer, call.reread)
         finally:

@@ -223,9 +223,8 @@ class Client:
         sending = session.send(
             destination, message, self._timeout, mandatory=not everyone, resend=resend
         )
-        await hooks.traced(
-            sending, message, "broadcast" if everyone else "cast", f"{self._key}.{name}"
-        )
+        operation = "broadcast" if everyone else "cast"
+        await hooks.traced(sending, message, operation, session.publishing, f"{self._key}.{name}")
 
     def _request(
         self, session: Session, method: Target, args: tuple[Any, ...], kwargs: dict[str, Any]

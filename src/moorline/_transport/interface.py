@@ -6,7 +6,7 @@ leaves nothing open.
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import AbstractContextManager, asynccontextmanager
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from enum import Enum, auto
@@ -169,12 +169,18 @@ class Message(msgspec.Struct):
         return self.headers.get(name) if self.headers else None
 
 
+class Trace(Protocol):
+    def processing(self, queue: str, handler: str) -> AbstractContextManager[object]:
+        """An operation in the message's own trace, and current meanwhile. The names are lasting."""
+
+
 class Delivery(msgspec.Struct, eq=False):
     message: Message
     receiver: "Receiver"
     tag: int
     redeliveries: int  # at least this many consumers have had it before
     defect: str | None = None  # why its properties could not be read
+    trace: Trace | None = None  # if telemetry was on when a worker received it
 
     @property
     def live(self) -> bool:

@@ -1,4 +1,4 @@
-"""OpenTelemetry spans, Prometheus metrics and a status server. Each is off until it is used."""
+"""OpenTelemetry spans and metrics, Prometheus metrics and a status server. Each is opt-in."""
 
 from importlib.util import find_spec as _find_spec
 
@@ -9,7 +9,19 @@ for _package in ("aiohttp", "opentelemetry", "prometheus_client"):
         raise _MissingExtra(_package, "telemetry")
 
 from moorline.telemetry._metrics import Collector  # noqa: E402
+from moorline.telemetry._operations import (  # noqa: E402
+    disable_metrics,
+    disable_tracing,
+    enable_metrics,
+    enable_tracing,
+)
 from moorline.telemetry._server import StatusServer  # noqa: E402
-from moorline.telemetry._spans import disable_tracing, enable_tracing  # noqa: E402
 
-__all__ = ["Collector", "StatusServer", "disable_tracing", "enable_tracing"]
+__all__ = [
+    "Collector",
+    "StatusServer",
+    "disable_metrics",
+    "disable_tracing",
+    "enable_metrics",
+    "enable_tracing",
+]

@@ -1,122 +1,74 @@
-"""Spans by OpenTelemetry's conventions for messaging and for RabbitMQ."""
+"""Spans, and the context that travels in a message's headers."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any
+import re
+from collections.abc import Iterable
 
 from opentelemetry import context, propagate, trace
 from opentelemetry.trace import Span, SpanKind, StatusCode
 
-from moorline._broker import hooks
-from moorline._core import header
-from moorline._handling.acknowledger import routing_key_of
+from moorline._core import failures
 from moorline._transport.interface import Message
+from moorline.telemetry._conventions import SCHEMA, Attributes, Description
+
+_PASSWORD = re.compile(r"(://[^\s/:@]*:)[^\s/]*@")
 
 
-def enable_tracing(provider: trace.TracerProvider | None = None, system: str = "rabbitmq") -> None:
-    """For every bus, outbox and link in this process. ``system`` is the spans' messaging.system."""
-    hooks.tracer = _Tracer(trace.get_tracer("moorline", tracer_provider=provider), system)
-
-
-def disable_tracing() -> None:
-    hooks.tracer = None
-
-
-class Instrumentor:
-    """How ``opentelemetry-instrument`` switches tracing on."""
-
-    def instrument(self, tracer_provider: trace.TracerProvider | None = None, **_: object) -> None:
-        enable_tracing(tracer_provider)
-
-
-class _Tracer:
-    def __init__(self, tracer: trace.Tracer, system: str) -> None:
-        self._tracer = tracer
+class Spans:
+    def __init__(self, provider: trace.TracerProvider | None, system: str, body_size: bool) -> None:
+        self._tracer = trace.get_tracer("moorline", tracer_provider=provider, schema_url=SCHEMA)
         self._system = system
+        self._body_size = body_size
 
-    @contextmanager
-    def sending(
-        self, message: Message, operation: str, method: str | None = None
-    ) -> Iterator[None]:
-        kind = SpanKind.CLIENT if operation == "call" else SpanKind.PRODUCER
-        more = {} if method is None else {"rpc.method": method}
-        with _current(self._start(message, operation, _destination(message), kind, None, more)):
-            message.headers = dict(message.headers or ())
-            propagate.inject(message.headers)
-            yield
-
-    def passing_on(self, message: Message) -> Callable[[BaseException | None], None]:
-        parent = _context_of(message)
-        span = self._start(message, "send", _destination(message), SpanKind.CLIENT, parent, {})
-
-        def end(error: BaseException | None) -> None:
-            if error is not None:
-                _mark(span, error)
-            span.end()
-
-        return end
-
-    @contextmanager
-    def processing(self, message: Message, queue: str, name: str) -> Iterator[None]:
-        more = {
-            "messaging.destination.subscription.name": queue,
-            "moorline.handler": name,
-            "moorline.attempt": header.number(message.headers, header.ATTEMPT) or 1,
-        }
-        token = context.attach(parent := _context_of(message))  # which has its baggage too
-        try:
-            with _current(self._start(message, "process", queue, SpanKind.CONSUMER, parent, more)):
-                yield
-        finally:
-            context.detach(token)
-
-    def failed(self, error: BaseException) -> None:
-        _mark(trace.get_current_span(), error)
-
-    def _start(
+    def start(
         self,
+        what: Description,
         message: Message,
-        operation: str,
-        target: str,
         kind: SpanKind,
         parent: context.Context | None,
-        more: dict[str, Any],
+        linked: Iterable[context.Context],
+        server: Attributes,
     ) -> Span:
-        attributes = {
-            "messaging.system": self._system,
-            "messaging.operation.name": operation,
-            "messaging.operation.type": operation if operation in ("create", "process") else "send",
-            "messaging.destination.name": _destination(message),
-            "messaging.rabbitmq.destination.routing_key": routing_key_of(message),
-            "messaging.message.id": message.message_id,
-            "messaging.message.body.size": len(message.body),
-            **more,
-        }
+        attributes = what.common(self._system) | what.of_span | server
+        if self._body_size:
+            attributes["messaging.message.body.size"] = len(message.body)
         given = {name: value for name, value in attributes.items() if value not in (None, "")}
-        return self._tracer.start_span(f"{operation} {target}", parent, kind, given)
+        links = [trace.Link(_span_context(each)) for each in linked if has_span(each)]
+        name = f"{what.operation} {what.target}".rstrip()
+        return self._tracer.start_span(name, parent, kind, given, links)
 
 
-@contextmanager
-def _current(span: Span) -> Iterator[None]:
-    with trace.use_span(span, True, record_exception=False, set_status_on_exception=False):
-        try:
-            yield
-        except Exception as error:
-            _mark(span, error)
-            raise
+def mark_failed(span: Span, error: BaseException) -> None:
+    text = _redacted(failures.message_of(error))
+    span.set_status(StatusCode.ERROR, text or None)
+    kind = type(error)
+    module = "" if kind.__module__ == "builtins" else f"{kind.__module__}."
+    details = {
+        "exception.type": module + kind.__qualname__,
+        "exception.message": text,
+        "exception.stacktrace": _redacted(failures.traceback_of(error)),
+    }
+    span.add_event("exception", details)
 
 
-def _mark(span: Span, error: BaseException) -> None:
-    span.set_attribute("error.type", type(error).__qualname__)
-    span.set_status(StatusCode.ERROR)
-    span.record_exception(error)
-
-
-def _destination(message: Message) -> str:
-    exchange = message.exchange or header.text(message.headers, header.EXCHANGE)
-    return ":".join(filter(None, (exchange, routing_key_of(message))))
-
-
-def _context_of(message: Message) -> context.Context:
+def creation_context(message: Message) -> context.Context:
+    """With its baggage too. It is empty if the message has none."""
     texts = {k: v for k, v in (message.headers or {}).items() if isinstance(v, str)}
     return propagate.extract(texts, context.Context())
+
+
+def inject(message: Message) -> None:
+    message.headers = dict(message.headers or ())
+    propagate.inject(message.headers)
+
+
+def has_span(within: context.Context) -> bool:
+    return _span_context(within).is_valid
+
+
+def _span_context(within: context.Context) -> trace.SpanContext:
+    return trace.get_current_span(within).get_span_context()
+
+
+def _redacted(text: str) -> str:
+    """An application's error may quote the URL of its database."""
+    return _PASSWORD.sub(r"\1***@", text)
