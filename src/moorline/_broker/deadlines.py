@@ -41,6 +41,10 @@ class Deadlines(Generic[T]):
         """False if it had been removed already."""
         return self._items.pop(item, None) is not None
 
+    def shorten(self, seconds: float) -> None:
+        self._items = {item: deadline - seconds for item, deadline in self._items.items()}
+        self._fire()
+
     def close(self) -> None:
         self._arm(math.inf)
 

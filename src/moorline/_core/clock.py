@@ -19,5 +19,10 @@ class Clock:
         """On the running loop."""
         return asyncio.get_running_loop().call_later(delay, callback)
 
+    def on_skip(self, shorten: Callable[[float], None]) -> None:
+        """This method, which is held weakly, is told on the running loop of seconds that a test
+        has skipped. So deadlines stay on the loop's clock, and cost nothing more to read.
+        """
+
     def wait_for(self, unfinished: Callable[[], Iterable[str]]) -> None:
         """A test's clock does not advance while this method, which is held weakly, names work."""

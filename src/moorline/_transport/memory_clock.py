@@ -9,9 +9,13 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from weakref import WeakMethod
 
 from moorline._core.clock import Clock, Timer
+
+_Shorten = Callable[[float], None]
+_Post = Callable[[asyncio.AbstractEventLoop, Callable[[], None]], None]
 
 
 class MemoryClock(Clock):
@@ -21,6 +25,7 @@ class MemoryClock(Clock):
         self._held: float | None = None
         self._holders = 0
         self._timers: dict[_Timer, float] = {}
+        self._followers: list[tuple[asyncio.AbstractEventLoop, WeakMethod[_Shorten]]] = []
         self._waited_for: list[WeakMethod[Callable[[], Iterable[str]]]] = []
 
     def monotonic(self, real: float | None = None) -> float:
@@ -40,6 +45,11 @@ class MemoryClock(Clock):
             timer = _Timer(self._forget, delay, callback)
             self._timers[timer] = self.monotonic() + delay
         return timer
+
+    def on_skip(self, shorten: _Shorten) -> None:
+        with self._lock:
+            alive = (each for each in self._followers if each[1]())
+            self._followers = [*alive, (asyncio.get_running_loop(), WeakMethod(shorten))]
 
     def wait_for(self, unfinished: Callable[[], Iterable[str]]) -> None:
         with self._lock:
@@ -68,12 +78,20 @@ class MemoryClock(Clock):
                 if not self._holders:
                     self._offset, self._held = self.monotonic() - time.monotonic(), None
 
-    def move_to(self, when: float, post: Callable[..., None]) -> None:
-        """While it is held. ``post`` takes a loop, and the callback of a timer that is due."""
+    def move_to(self, when: float, post: _Post) -> None:
+        """While it is held. ``post`` has a loop run a callback."""
         with self._lock:
-            self._held = max(when, self.monotonic())
-            due = [timer for timer, at in self._timers.items() if at <= self._held]
+            before = self.monotonic()
+            self._held = now = max(when, before)
+            due = [timer for timer, at in self._timers.items() if at <= now]
             due.sort(key=self._timers.pop)
+        for loop, follower in self._followers:
+            if (shorten := follower()) is None:
+                continue
+            if loop is asyncio._get_running_loop():  # or the test's next call would be shortened
+                shorten(now - before)
+            else:
+                post(loop, partial(shorten, now - before))
         for timer in due:
             post(timer.loop, timer.fire)
 
