@@ -28,8 +28,8 @@ class Tracer(Protocol):
     ) -> Callable[[BaseException | None], None]:
         """Begin an operation in the message's own trace, and return what ends it."""
 
-    def received(self, delivery: Delivery, source: QueueSpec, via: Connector) -> None:
-        """Give it a ``trace``, and see how it is settled."""
+    def received(self, delivery: Delivery, source: QueueSpec, via: Connector | None) -> None:
+        """Give it a ``trace``. If it came ``via`` a broker, see how it is settled too."""
 
     def failed(self, error: BaseException) -> None:
         """The handler of the message that is being processed raised."""

@@ -75,7 +75,7 @@ def of_consuming(
     span: Attributes = {
         _NAME: _joined(exchange, key, "" if queue == key else queue),
         "messaging.destination.subscription.name": queue,
-        "messaging.rabbitmq.message.delivery_tag": delivery.tag,
+        "messaging.rabbitmq.message.delivery_tag": delivery.tag or None,
         **(_TEMPORARY if temporary else {}),
     }
     if handler is not None:

@@ -96,11 +96,12 @@ class _Tracer:
         what, created = _conventions.of_sending(message, "send"), self.creation_context(message)
         return _Operation(self, what, message, via, SpanKind.CLIENT, created, [created]).end
 
-    def received(self, delivery: Delivery, source: QueueSpec, via: Connector) -> None:
+    def received(self, delivery: Delivery, source: QueueSpec, via: Connector | None) -> None:
         if delivery.message.type == FILLER:  # no application sent it
             return
         delivery.trace = followed = _Received(self, delivery, source, via)
-        delivery.receiver = cast(Receiver, followed)
+        if via is not None:
+            delivery.receiver = cast(Receiver, followed)
 
     def failed(self, error: BaseException) -> None:
         if (operation := _processing.get()) is not None:
@@ -163,7 +164,7 @@ class _Received:
     """Stands in for one delivery's receiver, and so sees it settled, whoever does that."""
 
     def __init__(
-        self, tracer: _Tracer, delivery: Delivery, source: QueueSpec, via: Connector
+        self, tracer: _Tracer, delivery: Delivery, source: QueueSpec, via: Connector | None
     ) -> None:
         self._tracer, self._source, self._via = tracer, source, via
         self._delivery = copy(delivery)  # with the true receiver, and no cycle to keep its body
