@@ -186,3 +186,35 @@ def test_tracing_and_metrics_are_switched_apart(spans, measured, moorline_blocki
     moorline_blocking_bus.publish("spans")
     assert [each.name.split(":")[1] for each in spans.get_finished_spans()] == ["both", "spans"]
     assert points(measured()["messaging.client.sent.messages"]) == {(): 2}
+
+
+async def test_a_call_that_stays_in_its_worker_is_processed_and_not_settled(
+    spans, moorline_bus, moorline_broker
+):
+    service = moorline.Service("s", concurrency=1)
+
+    @service.method
+    async def count(context: moorline.Context, n: int) -> int:
+        return n and 1 + await context.bus.client("s").call("count", n=n - 1)
+
+    async with moorline_bus.serve(service):
+        assert await moorline_bus.client("s").call("count", n=2) == 2
+        await moorline_broker.wait_idle()
+    assert [len(named(spans, each)) for each in ("call", "process", "ack")] == [3, 3, 1]
+    assert len({each.context.trace_id for each in spans.get_finished_spans()}) == 1
+
+
+async def test_a_time_limit_is_the_error_of_span_and_metric_alike(
+    spans, measured, moorline_bus, moorline_broker
+):
+    service = moorline.Service("s")
+
+    @service.on("e", timeout=0.01)
+    async def h():
+        await asyncio.Event().wait()
+
+    async with moorline_bus.serve(service):
+        await moorline_bus.publish("e")
+        await moorline_broker.wait_idle()
+    assert named(spans, "process")[0].attributes["error.type"] == "TimeLimit"
+    assert list(points(measured()["messaging.process.duration"], "error.type")) == [("TimeLimit",)]

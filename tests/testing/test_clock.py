@@ -1,12 +1,13 @@
 import asyncio
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
 import pytest
 
 import moorline
-from moorline.testing import MemoryBroker
+from moorline.testing import MemoryBroker, eventually
 
 styles = pytest.mark.parametrize("style", ["plain", "async"])
 
@@ -155,3 +156,82 @@ async def test_a_timeout_names_what_is_busy_and_lets_the_clock_go(moorline_bus, 
     assert "has yet to deliver 'e' (id b)" in str(raised.value)
     assert "1 unconfirmed for 'moorline.events'" in str(raised.value)
     assert moorline_broker.now().timestamp() == pytest.approx(time.time(), abs=5)
+
+
+async def test_retry_later_and_jitter_follow_the_clock(moorline_bus, moorline_broker):
+    service, runs = moorline.Service("s"), []
+
+    @service.on("e", retry=moorline.Retry(attempts=2, delay=600, jitter=0.5))
+    def handle():
+        runs.append(moorline_broker.now().timestamp())
+        raise moorline.RetryLater(1800) if len(runs) == 1 else ValueError
+
+    async with moorline_bus.serve(service):
+        await moorline_bus.publish("e")
+        await moorline_broker.advance(3600)
+    first, second, third = runs
+    assert second - first == pytest.approx(1800, abs=2)
+    assert 298 < third - second < 902
+
+
+@styles
+async def test_a_jump_ends_a_handler_at_its_time_limit(moorline_bus, moorline_broker, style):
+    service, contexts, release = moorline.Service("s"), [], threading.Event()
+
+    def plain(context: moorline.Context):
+        contexts.append(context)
+        release.wait(30)
+
+    async def on_the_loop(context: moorline.Context):
+        contexts.append(context)
+        await asyncio.Event().wait()
+
+    subscribe = service.on("e", timeout=600, retry=moorline.Retry(attempts=1))
+    subscribe(plain if style == "plain" else on_the_loop)
+    async with moorline_bus.serve(service):
+        await moorline_bus.publish("e")
+        await eventually(lambda: contexts)
+        moorline_broker.jump(500)
+        assert 90 < contexts[0].time_left <= 100
+        assert await moorline_bus.dead_letters("s").count() == 0
+        moorline_broker.jump(100)
+        await moorline_broker.wait_idle()
+        assert await moorline_bus.dead_letters("s").count() == 1
+        release.set()
+
+
+async def test_a_call_times_out_by_the_clock_and_then_does_not_start(moorline_bus, moorline_broker):
+    service, started, release = (
+        moorline.Service("s", concurrency=1, prefetch=2),
+        [],
+        asyncio.Event(),
+    )
+
+    @service.method
+    async def work(n: int):
+        started.append(n)
+        await release.wait()
+
+    client = moorline_bus.client("s", timeout=600)
+    async with moorline_bus.serve(service):
+        calls = [asyncio.create_task(client.call(work, n)) for n in (1, 2)]
+        await eventually(lambda: started and not moorline_bus.health().unconfirmed)
+        moorline_broker.jump(600)
+        for call in calls:
+            with pytest.raises(moorline.OutcomeUnknownTimeout, match="by its deadline"):
+                await call
+        release.set()
+        moorline_broker.jump(600)
+        await client.call(work, 3)
+    assert started[1:] == [3]
+
+
+def test_a_blocking_call_to_a_stopped_service_times_out_by_the_clock(
+    moorline_blocking_bus, moorline_broker
+):
+    moorline_broker.add_queue("s")
+    with ThreadPoolExecutor() as threads:
+        call = threads.submit(moorline_blocking_bus.client("s", timeout=20).call, "m")
+        asyncio.run(eventually(moorline_broker.calls))
+        moorline_broker.blocking.advance(20)
+        assert isinstance(call.exception(5), moorline.OutcomeUnknownTimeout)

@@ -73,6 +73,7 @@ class Pipeline(ABC, Generic[J]):
         self._worker, self._queue = worker, queue
         self._names, self._loop = handlers, worker.session.loop
         worker.isolation.schedulers.add(self.scheduler)
+        worker.session.clock.on_skip(self._shorten_all)
 
     @property
     def session(self) -> Session:
@@ -144,6 +145,16 @@ class Pipeline(ABC, Generic[J]):
 
     def _interrupted(self, job: J) -> None:
         """It has no outcome, and goes back to its queue."""
+
+    def _shorten_all(self, seconds: float) -> None:
+        for job in self.scheduler.jobs():
+            self._shorten(job, seconds)
+
+    def _shorten(self, job: J, seconds: float) -> None:
+        """A test has skipped so much of its time."""
+        job.limit -= seconds
+        if (context := getattr(job, "context", None)) and context.deadline is not None:
+            object.__setattr__(context, "deadline", context.deadline - seconds)
 
     def _submit(self, job: J) -> None:
         if job.suspect or self._bind(job):
@@ -224,10 +235,12 @@ class Pipeline(ABC, Generic[J]):
 
     async def _within(self, timeout: float, job: J, running: Awaitable[Result]) -> Result:
         exceeded = TimeLimit(f"{job.handler.name} ran past its timeout of {timeout:g} s")
-        timers = (
-            self._loop.call_at(job.limit, self._interrupt, job, exceeded),
-            self._loop.call_at(job.limit + _CLEAN_UP, self._note_stuck, job, exceeded),
-        )
+
+        def interrupt() -> None:
+            timers.append(self._loop.call_later(_CLEAN_UP, self._note_stuck, job, exceeded))
+            self._interrupt(job, exceeded)
+
+        timers = [self.session.clock.call_later(timeout, interrupt)]
         try:
             result, error = await running
         except NotStarted:  # the time was the inbox's
@@ -238,6 +251,8 @@ class Pipeline(ABC, Generic[J]):
                 timer.cancel()
         if job.overdue and isinstance(error, asyncio.CancelledError):
             exceeded.__cause__, error = error, exceeded  # whose traceback shows where it was
+        if (error is exceeded or job.is_settled) and hooks.tracer is not None:
+            hooks.tracer.failed(exceeded)
         return result, error
 
     def _interrupt(self, job: J, exceeded: TimeLimit) -> None:

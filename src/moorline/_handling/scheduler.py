@@ -58,13 +58,16 @@ class Scheduler(Generic[J]):
     def is_full_of(self, chosen: Callable[[J], bool]) -> bool:
         return 0 < self._concurrency <= sum(map(chosen, self.running))
 
+    def jobs(self) -> list[J]:
+        return [*self.running, *self._waiting()]
+
     def pause(self) -> None:
         """Start nothing more."""
         self._concurrency = 0
 
     def take_waiting(self, chosen: Callable[[J], bool] = lambda _: True) -> list[J]:
         """Remove the chosen jobs that have not started. Those of one key stay in order."""
-        waiting = [*self._ready, *(job for jobs in self._behind.values() for job in jobs)]
+        waiting = self._waiting()
         self._ready.clear()
         self._behind = KeyQueues({j.key: deque() for j in self.running if j.key is not None})
         taken = []
@@ -74,6 +77,9 @@ class Scheduler(Generic[J]):
             else:
                 self.submit(job)
         return taken
+
+    def _waiting(self) -> list[J]:
+        return [*self._ready, *(job for jobs in self._behind.values() for job in jobs)]
 
     def _start(self) -> None:
         while self._ready and len(self.running) < self._concurrency:

@@ -70,6 +70,7 @@ class Caller:
         self._deadlines: Deadlines[_Call] = Deadlines(self._expire)
         self._accepted = 0
         self._answered: dict[str, int] = {}  # for queues in doubt, the latest call that got through
+        session.clock.on_skip(self._shorten)
 
     async def call(
         self,
@@ -275,6 +276,11 @@ class Caller:
             session.publisher(destination).submit(
                 Outgoing(message, deadline, lambda _: None, False)
             )
+
+    def _shorten(self, seconds: float) -> None:
+        for call in self._calls.values():
+            call.outgoing.deadline -= seconds
+        self._deadlines.shorten(seconds)
 
     def _expire(self, call: _Call) -> None:
         self._deadlines.remove(call)

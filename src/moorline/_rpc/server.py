@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from moorline._broker import hooks
 from moorline._broker.queue_spec import QueueSpec
 from moorline._core import failures, header
 from moorline._errors import RemoteError
@@ -25,9 +26,9 @@ from moorline._handling.service import Service
 from moorline._rpc import dispatch, wire
 from moorline._rpc.admission import inbox_can_tell, is_repeated, sent_at
 from moorline._rpc.format import RpcFormat
-from moorline._rpc.receiver import RequestJob, RequestReceiver
+from moorline._rpc.receiver import RequestJob, RequestQueue, RequestReceiver
 from moorline._rpc.self_calls import LocalReceiver, SelfCalls
-from moorline._transport.interface import Feature
+from moorline._transport.interface import Delivery, Feature
 
 log = logging.getLogger("moorline")
 
@@ -109,7 +110,7 @@ class RpcServer(Pipeline[RequestJob], RequestReceiver):
         if source.queue == self._service.name and not stock_peers:
             queue.handoff = Handoff(self._session, self._acknowledger, presence, source.queue)
         if not source.private:
-            self.self_calls.deliver_to[source.queue] = partial(self.deliver, queue)
+            self.self_calls.deliver_to[source.queue] = partial(self._deliver_own, queue)
             if not stock_peers:
                 queue.delayer = Delayer(self._session, self._acknowledger, *[source.queue] * 2)
         # Among stock servers a request is acknowledged as it starts, so some always wait.
@@ -144,6 +145,15 @@ class RpcServer(Pipeline[RequestJob], RequestReceiver):
             Pipeline._submit(self, job)
         elif self._bind(job):
             self.scheduler.start_now(job)
+
+    def _shorten(self, job: RequestJob, seconds: float) -> None:
+        super()._shorten(job, seconds)
+        job.deadline -= seconds
+
+    def _deliver_own(self, queue: RequestQueue, delivery: Delivery) -> None:
+        if hooks.tracer is not None:
+            hooks.tracer.received(delivery, queue.source, None)
+        self.deliver(queue, delivery)
 
     def _timeout_of(self, job: RequestJob) -> float | None:
         return job.method.timeout

@@ -4,6 +4,7 @@ Its readings are a loop's own plus an offset, so it needs no particular loop. An
 """
 
 import asyncio
+import contextvars
 import math
 import threading
 import time
@@ -106,6 +107,7 @@ class _Timer:
     ) -> None:
         self.loop = asyncio.get_running_loop()
         self._forget, self._callback = forget, callback
+        self._context = contextvars.copy_context()
         self._real = self.loop.call_later(delay, self.fire)
 
     def cancel(self) -> None:
@@ -115,4 +117,4 @@ class _Timer:
     def fire(self) -> None:
         if not self._real.cancelled():
             self.cancel()
-            self._callback()
+            self._context.run(self._callback)
