@@ -41,16 +41,27 @@ def test_every_public_name_is_exported_and_every_error_is_in_the_manual():
     manual = (ROOT / "docs/rpc.md").read_text()
     for name in moorline.__all__:
         if isinstance(error := getattr(moorline, name), type) and issubclass(error, Exception):
-            assert issubclass(error, moorline.MoorlineError)
+            assert issubclass(error, moorline.MoorlineError) != (name in ("GiveUp", "RetryLater"))
             assert f"{name}`" in manual
 
 
-def test_calls_by_function_are_checked_statically(tmp_path):
+@pytest.mark.parametrize(
+    "checker", [("mypy", "--strict"), ("pyright", "--pythonpath", sys.executable)]
+)
+def test_calls_by_function_are_checked_statically(checker, tmp_path):
+    """Each line that is marked as wrong must be refused, or its comment is an error."""
+    (tmp_path / "pyrightconfig.json").write_text('{"reportUnnecessaryTypeIgnoreComment": "error"}')
     (tmp_path / "app.py").write_text("""
+from collections.abc import AsyncIterator, Iterator
 from typing import assert_type
 import moorline
+from moorline import Depends
 
 service = moorline.Service("s")
+
+class Db: ...
+async def session() -> AsyncIterator[Db]: yield Db()
+def user(context: moorline.Context, db: Db = Depends(session)) -> Iterator[str]: yield ""
 
 @service.method
 async def charge(cents: int) -> str: return ""
@@ -58,11 +69,22 @@ async def charge(cents: int) -> str: return ""
 @service.method(idempotent=True)
 def balance(context: moorline.Context, account: str) -> int: return 0
 
+@service.method(raises=[KeyError], timeout=1)
+async def reserve(sku: str, db: Db = Depends(session), by: str = Depends(user)) -> list[int]:
+    return []
+
+def mistaken(db: int = Depends(session)) -> None: ...  # type: ignore
+
 async def use(client: moorline.Client, blocking: moorline.blocking.Client) -> None:
     assert_type(await client.call(charge, cents=1), str)
     assert_type(await client.call(balance, account="a"), int)
     assert_type(blocking.call(charge, 1), str)
+    assert_type(await client.call(reserve, sku="a"), list[int])
+    assert_type(blocking.call(reserve, "a"), list[int])
     await client.call(charge, cents="1")  # type: ignore
     blocking.cast(balance, acount="a")  # type: ignore
+    await client.call(reserve, sku=1)  # type: ignore
+    blocking.call(reserve)  # type: ignore
 """)
-    assert "no issues" in run(sys.executable, "-m", "mypy", "--strict", "app.py", cwd=tmp_path)
+    report = run(sys.executable, "-m", *checker, "app.py", cwd=tmp_path)
+    assert "no issues" in report or "0 errors" in report

@@ -1,6 +1,7 @@
 """All that a service needs on the broker and shares with others, whenever it would declare it."""
 
 from collections.abc import Iterable, Iterator
+from itertools import chain
 
 from moorline._broker import delays
 from moorline._broker.queue_spec import QueueSpec
@@ -13,16 +14,20 @@ from moorline._transport.interface import Topology
 
 
 def topology_of(
-    service: Service, servers: Iterable[str], rpc_format: RpcFormat, event_format: EventFormat
+    service: Service,
+    servers: Iterable[str],
+    rpc_format: RpcFormat,
+    event_format: EventFormat,
+    postpones: bool = False,
 ) -> Topology:
-    """A foreign queue is in it as a passive one."""
+    """A foreign queue is in it as a passive one. ``postpones`` if it may raise ``RetryLater``."""
     parts = [presence.source_for(service.name).topology]
     if service.methods:
-        parts += _of_methods(service, servers, rpc_format)
+        parts += _of_methods(service, servers, rpc_format, postpones)
     if service.event_handlers:
         parts.append(_quarantine(service, None))
     for subscription in subscriptions(service, event_format):
-        parts += _of_subscription(subscription)
+        parts += _of_subscription(subscription, postpones)
     return merged(parts)
 
 
@@ -36,23 +41,26 @@ def merged(parts: Iterable[Topology]) -> Topology:
 
 
 def _of_methods(
-    service: Service, servers: Iterable[str], rpc_format: RpcFormat
+    service: Service, servers: Iterable[str], rpc_format: RpcFormat, postpones: bool
 ) -> Iterator[Topology]:
+    postpones |= any(each.retry for each in chain(*service.methods.values()))
     yield rpc_format.broadcast_destination(service.name).topology or Topology()
     for server in (None, *servers):
         yield _timed(rpc_format.requests(service.name, server), service.limits.consumer_timeout)
         if service.has_idempotent_methods:
             yield _quarantine(service, server)
+            if postpones:
+                yield delays.topology(delays.LEVELS, routing_key(service.name, server))
 
 
-def _of_subscription(subscription: Subscription) -> Iterator[Topology]:
+def _of_subscription(subscription: Subscription, postpones: bool) -> Iterator[Topology]:
     first = subscription.handlers[0]
     yield _timed(subscription.own, first.limits.consumer_timeout)
     waits = sorted({wait for each in subscription.handlers for wait in each.retry.delays})
     yield Topology(queues=tuple(map(subscription.retry_queue, waits)))
     if subscription.foreign is not None:
         yield subscription.foreign.topology
-    if first.codec.is_for_tasks:
+    if postpones or first.codec.is_for_tasks or any(h.retry.jitter for h in subscription.handlers):
         yield delays.topology(delays.LEVELS, subscription.own.queue)
 
 

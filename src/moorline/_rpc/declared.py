@@ -5,7 +5,7 @@ anything imported or built.
 """
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any, ClassVar, get_origin, get_type_hints
@@ -18,9 +18,7 @@ KEY = "_moorline_declared"
 
 _MAX_SIZE = 1024 * 1024
 
-Declared = Sequence[type[Exception]]
-
-_Converters = dict[str, _json.Converter]
+Declared = Sequence[type]
 
 
 def check(declared: Declared) -> None:
@@ -59,8 +57,9 @@ def rebuild(remote: RemoteError, declared: Declared) -> Exception | None:
     return None
 
 
-def _built(kind: type[Exception], fields: dict[str, Any], args: list[Any]) -> Exception:
-    error, converters = kind.__new__(kind, *args), _converters(kind)
+def _built(kind: Any, fields: dict[str, Any], args: list[Any]) -> Exception:
+    error: Exception = kind.__new__(kind, *args)
+    converters = _converters(kind)
     object.__setattr__(error, "args", tuple(args))
     for name, value in fields.items():
         if name in converters or not (name.startswith("_") or hasattr(kind, name)):
@@ -72,7 +71,8 @@ def _plain(value: object) -> Any:
     return _json.decode(_json.check_size(_json.encode(value), _MAX_SIZE))
 
 
-def _read_converters(kind: type[Exception]) -> _Converters:
+@cache
+def _converters(kind: Any) -> dict[str, _json.Converter]:
     """By the annotations of the class, and of its ``__init__`` for attributes of the same names."""
     try:
         hints = get_type_hints(kind, include_extras=True)
@@ -86,6 +86,3 @@ def _read_converters(kind: type[Exception]) -> _Converters:
         if name not in ("return", "args") and not name.startswith("_")
         if ClassVar not in (hint, get_origin(hint))
     }
-
-
-_converters: Callable[[type[Exception]], _Converters] = cache(_read_converters)

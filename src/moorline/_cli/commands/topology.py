@@ -34,6 +34,7 @@ Servers = Annotated[
     typer.Option(metavar="NAME", help="A name that a worker is served under. Repeatable."),
 ]
 Publishes = Annotated[bool, typer.Option("--publishes", help="It publishes events.")]
+Delays = Annotated[bool, typer.Option("--delays", help="It raises RetryLater.")]
 
 
 @app.command()
@@ -43,10 +44,11 @@ def plan(
     management: Management = None,
     server: Servers = None,
     publishes: Publishes = False,
+    delays: Delays = False,
     as_json: AsJson = False,
 ) -> None:
     """Compare that with what is there, changing nothing. Exits with 1 if there is a problem."""
-    service, wanted = _load(target, server, publishes)
+    service, wanted = _load(target, server, publishes, delays)
     found = asyncio.run(_inventory(bus := _connect(url), management))
     findings = list(planning.findings(service.name, wanted, found, bus._settings.tuning.declare))
     print_findings(findings, as_json, True)
@@ -62,6 +64,7 @@ def export(
     vhost: Annotated[str, typer.Option(metavar="NAME")] = "/",
     server: Servers = None,
     publishes: Publishes = False,
+    delays: Delays = False,
     calls: Annotated[
         list[str] | None,
         typer.Option(metavar="SERVICE", help="It calls, casts or broadcasts there. Repeatable."),
@@ -72,7 +75,7 @@ def export(
     as_json: AsJson = False,
 ) -> None:
     """Print RabbitMQ's definitions of it, with the narrowest permissions for declare=False."""
-    service, wanted = _load(target, server, publishes)
+    service, wanted = _load(target, server, publishes, delays)
     called = [check_name("service", each) for each in calls or ()]
     granted = exporting.permissions(
         service, wanted, exporting.Sending(publishes, called, sends_to or ())
@@ -83,10 +86,14 @@ def export(
 
 @app.command()
 def apply(
-    target: Target, url: Url = None, server: Servers = None, publishes: Publishes = False
+    target: Target,
+    url: Url = None,
+    server: Servers = None,
+    publishes: Publishes = False,
+    delays: Delays = False,
 ) -> None:
     """Declare what is missing, with a login that may. It changes and deletes nothing."""
-    _, wanted = _load(target, server, publishes)
+    _, wanted = _load(target, server, publishes, delays)
     queues = [each for each in wanted.queues if not each.passive]
     steps = [
         Topology(wanted.exchanges),
@@ -117,7 +124,7 @@ def prune(
     """List the queues and bindings that it no longer uses. Exits with 1 if one has to be kept."""
     if force and not yes:
         raise ConfigError("--force needs --yes")
-    service, wanted = _load(target, None, False)
+    service, wanted = _load(target, None, False, True)
 
     async def work(bus: Bus) -> dict[str, str | None]:
         found = await _inventory(bus, management)
@@ -144,9 +151,11 @@ def prune(
     raise typer.Exit(int(yes and any(outcomes.values())))
 
 
-def _load(target: str, servers: list[str] | None, publishes: bool) -> tuple[Service, Topology]:
+def _load(
+    target: str, servers: list[str] | None, publishes: bool, delays: bool
+) -> tuple[Service, Topology]:
     service, names = load_service(target), [check_name("server", each) for each in servers or ()]
-    own = needs.topology_of(service, names, RpcFormat(Tuning()), EventFormat())
+    own = needs.topology_of(service, names, RpcFormat(Tuning()), EventFormat(), delays)
     return service, needs.merged((own, exporting.Sending(publishes).topology))
 
 
