@@ -117,10 +117,10 @@ async def test_clean_up_follows_the_cancellation_at_a_stop(bus, service, kind):
         started.set()
         await asyncio.sleep(100)
 
-    await (worker := bus.serve(service)).start()
+    worker = await bus.serve(service, grace=0.01).__aenter__()
     await bus.publish("e")
     await started.wait()
-    await worker.stop(grace=0)
+    await worker.stop()
     await eventually(lambda: seen == [asyncio.CancelledError])
 
 
@@ -192,7 +192,7 @@ async def test_what_cannot_be_resolved_is_an_error_at_the_start(bus, service, de
     async def m(it: int = Depends(dependency)): ...
 
     with pytest.raises(moorline.ConfigError, match=problem):
-        await bus.serve(service).start()
+        await bus.serve(service).__aenter__()
 
 
 @on_database("sqlite")
@@ -210,7 +210,7 @@ async def test_a_dependency_makes_a_session_of_the_inboxs_transaction(bus, servi
         return 1 // n
 
     with pytest.raises(moorline.ConfigError, match="serve it with an inbox"):
-        await bus.serve(service).start()
+        await bus.serve(service).__aenter__()
     with closing(Inbox(db_url)) as inbox:
         async with bus.serve(service, inbox=inbox):
             await bus.client("s").call(m, 1)

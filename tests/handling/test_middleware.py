@@ -219,7 +219,7 @@ async def test_a_send_can_be_tried_again_only_if_it_was_not_sent(bus, service):
         try:
             return await call_next()
         except moorline.NotSent:
-            await bus.serve(service).start()
+            await bus.serve(service).__aenter__()
             return await call_next()
         except moorline.RemoteError:
             return await call_next()

@@ -69,7 +69,7 @@ async def test_a_declared_exception_arrives_as_itself_with_its_fields(bus, error
 async def test_a_subclass_arrives_as_the_class_that_is_declared(bus):
     got = await raised(bus, Discontinued("a1", **DETAILS), [OutOfStock])
     assert (type(got), got.back) == (OutOfStock, DETAILS["back"])
-    assert got.__cause__.type_name == "Discontinued"
+    assert got.__cause__.exc_type == "Discontinued"
 
 
 async def test_a_caller_by_name_or_with_another_declaration_gets_a_remote_error(bus):
@@ -78,7 +78,7 @@ async def test_a_caller_by_name_or_with_another_declaration_gets_a_remote_error(
 
     for caller in ("m", m):
         got = await raised(bus, Untyped(1), [Untyped], caller)
-        assert (type(got), got.type_name) == (moorline.RemoteError, "Untyped")
+        assert (type(got), got.exc_type) == (moorline.RemoteError, "Untyped")
 
 
 async def test_nothing_is_imported_or_built_because_a_message_names_it(bus):
@@ -99,7 +99,7 @@ async def test_a_field_that_would_change_on_the_way_is_not_passed_off_as_right(b
 async def test_an_undeclared_exception_is_logged_as_an_error_with_its_traceback(bus, caplog):
     got = await raised(bus, ZeroDivisionError("x"), [KeyError])
     [record] = [each for each in caplog.records if each.levelno >= logging.WARNING]
-    assert (got.type_name, record.levelno) == ("ZeroDivisionError", logging.ERROR)
+    assert (got.exc_type, record.levelno) == ("ZeroDivisionError", logging.ERROR)
     assert record.exc_info[0] is ZeroDivisionError
 
 
