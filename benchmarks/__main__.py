@@ -26,6 +26,7 @@ from moorline.testing import Cluster
 SUBJECTS = {
     "bare pika": "bare_pika",
     "moorline": "with_moorline",
+    "moorline, middleware": "with_moorline_middleware",
     "moorline, blocking": "with_moorline_blocking",
     "oslo.messaging on moorline": "with_oslo_on_moorline",
     "aio-pika": "with_aio_pika",

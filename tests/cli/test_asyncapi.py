@@ -38,11 +38,12 @@ class Customer(pydantic.BaseModel):
     address: Address
 
 
+Db = Annotated[object, moorline.Depends(object)]
 shop = moorline.Service("shop", version="1.2")
 
 
 @shop.method(idempotent=True)
-def find(id: int, context: moorline.Context, like: Customer | None = None) -> Order:
+def find(id: int, context: moorline.Context, db: Db, like: Customer | None = None) -> Order:
     """Look one up."""
 
 
@@ -51,7 +52,7 @@ def find_other(order: make_dataclass("Order", [("other", bool)]), **more): ...
 
 
 @shop.on("order.*", "old/order.#")
-def ordered(order: Order): ...
+def ordered(db: Db, order: Order): ...
 
 
 @shop.on("payment")
