@@ -7,6 +7,7 @@ from typing import Any
 
 import typer
 
+from moorline._cli import logs
 from moorline._cli.commands import (
     asyncapi,
     cluster,
@@ -20,7 +21,6 @@ from moorline._cli.commands import (
     topology,
 )
 from moorline._cli.common import exit_code
-from moorline._cli.output import complain
 from moorline._errors import MoorlineError
 
 app = typer.Typer(
@@ -54,7 +54,7 @@ def main() -> None:
     try:
         sys.exit(app(prog_name="moorline", standalone_mode=False))
     except MoorlineError as error:
-        complain(_redacted(str(error)))
+        logs.fail(_redacted(str(error)))
         sys.exit(exit_code(error))
     except typer.Abort:
         sys.exit("Aborted!")

@@ -1,12 +1,12 @@
 """Options and exit codes that the commands share."""
 
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Literal, TypeVar
 
 import typer
 
+from moorline._cli import logs
 from moorline._core.settings import Options, Settings
 from moorline._core.url import management_urls
 from moorline._errors import (
@@ -42,6 +42,10 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print compact JSON, for pr
 LogLevel = Annotated[
     Literal["debug", "info", "warning", "error"], typer.Option(case_sensitive=False)
 ]
+LogFormat = Annotated[
+    Literal["text", "json"],
+    typer.Option(case_sensitive=False, help="With json, each line is one object."),
+]
 StatusPort = Annotated[
     int | None,
     typer.Option(min=0, max=65535, help="Serve /live, /ready, /metrics and /status over HTTP."),
@@ -76,8 +80,8 @@ def exit_code(error: MoorlineError) -> int:
     return 4 if isinstance(error, OutcomeUnknown) else 1
 
 
-def start_logging(level: int | str) -> None:
-    logging.basicConfig(level=level, format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+def start_logging(level: int | str, form: str = "text") -> None:
+    logs.start(level, form)
 
 
 def chosen_or_all(ids: list[T] | None, every: bool) -> list[T] | None:

@@ -1,25 +1,36 @@
 """Running until a signal, and stopping on time."""
 
 import asyncio
+import atexit
 import logging
 import os
 import signal
+import sys
 import threading
-from collections.abc import Sequence
-from contextlib import AbstractAsyncContextManager, nullcontext
+from collections.abc import Callable, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from functools import partial
-from typing import Protocol
+from typing import NoReturn, Protocol
 
 import moorline
 from moorline._app.bus import Bus
 from moorline._app.worker import Worker
+from moorline._cli import logs
 from moorline._errors import MoorlineError
 from moorline.links import Runner
 
 log = logging.getLogger("moorline")
 
 # After the grace period: time to cancel, say goodbye to the broker, and run exit handlers.
-_LAST_WORDS = 3.0
+LAST_WORDS = 3.0
+_STUCK_GRACE = 5.0
+
+
+class Stop(asyncio.Future[None]):
+    """Done when the process should stop."""
+
+    #: Ends the process, by putting another in its place. A signal takes that back.
+    replace: Callable[[], NoReturn] | None = None
 
 
 class Stoppable(Protocol):
@@ -39,13 +50,51 @@ async def run_until_signal(
     workers: Sequence[Stoppable],
     grace: float,
     status: AbstractAsyncContextManager[object],
+    *,
+    replace: Callable[[], NoReturn] | None = None,
+    tell_supervisor: Callable[[], object] | None = None,
 ) -> None:
-    async with status:
-        await _run(bus, workers, grace)
+    """``replace`` ends the process if a worker is stuck. A supervisor is told once all serve."""
+    stop = on_signal(grace, supervised=tell_supervisor is not None)
+
+    async def replace_if_stuck(worker: Worker) -> None:
+        await worker._stuck.wait()
+        if not stop.done():
+            log.error(
+                "%s is stuck: every slot of one of its queues has a handler past its time limit, "
+                "and a thread cannot be stopped. Replacing this process",
+                worker.service.name,
+            )
+            worker._grace = min(grace, _STUCK_GRACE)
+            stop.replace = replace
+            stop.set_result(None)
+
+    def started() -> None:
+        if tell_supervisor is not None:
+            tell_supervisor()
+        for each in workers:
+            if isinstance(each, Worker):
+                watches.append(asyncio.create_task(replace_if_stuck(each), name="moorline stuck"))
+
+    watches: list[asyncio.Task[None]] = []
+    try:
+        async with status:
+            await _run(bus, workers, stop, started)
+    except Exception:
+        if stop.replace is None:
+            raise
+        log.exception("the stuck process did not stop cleanly")
+    finally:
+        stop.cancel()
+        for watch in watches:
+            watch.cancel()
+    if stop.replace is not None:
+        _exit_without_threads(stop)
 
 
-async def _run(bus: Bus, workers: Sequence[Stoppable], grace: float) -> None:
-    stop = on_signal(grace)
+async def _run(
+    bus: Bus, workers: Sequence[Stoppable], stop: Stop, started: Callable[[], object]
+) -> None:
     failed: list[str] = []
 
     def ended(worker: Worker) -> None:
@@ -59,6 +108,7 @@ async def _run(bus: Bus, workers: Sequence[Stoppable], grace: float) -> None:
             if isinstance(worker, Worker):
                 worker._on_stopped(partial(ended, worker))
         await bus  # a relay starts without a broker, and must still end if that refuses it
+        started()
 
     starting = asyncio.create_task(start())
     stop.add_done_callback(lambda _: starting.cancel())
@@ -77,18 +127,21 @@ async def _run(bus: Bus, workers: Sequence[Stoppable], grace: float) -> None:
         raise MoorlineError(f"{failed[0]} has stopped, because its lifespan failed")
 
 
-def on_signal(grace: float) -> asyncio.Future[None]:
+def on_signal(grace: float, *, supervised: bool = False) -> Stop:
     """Done at the first signal. The process ends soon after ``grace``, or at a second signal.
 
     The same deadline starts if the caller ends the future for a reason of its own. The handler is
     Python's, not the loop's, so that it runs even while a handler blocks the loop.
+
+    A supervised process ignores a second signal: a terminal or systemd signals every process, and
+    the supervisor then passes on its own.
     """
     loop = asyncio.get_running_loop()
-    stop: asyncio.Future[None] = loop.create_future()
+    stop = Stop()
     owner, signalled = os.getpid(), False
 
     def start_deadline(_: object = None) -> None:
-        deadline = threading.Timer(grace + _LAST_WORDS, _give_up)
+        deadline = threading.Timer(grace + LAST_WORDS, _give_up, [stop])
         deadline.daemon = True
         deadline.start()
 
@@ -98,10 +151,10 @@ def on_signal(grace: float) -> asyncio.Future[None]:
 
     def handle(number: int, _: object) -> None:
         nonlocal signalled
-        if os.getpid() != owner or signalled:  # a forked child, or asked twice
+        if os.getpid() != owner or (signalled and not supervised):  # a forked child, or asked twice
             os._exit(128 + number)
-        signalled = True
-        if not stop.done():
+        first, signalled, stop.replace = not signalled, True, None
+        if first and not stop.done():
             start_deadline()
             loop.call_soon_threadsafe(finish)
 
@@ -111,6 +164,25 @@ def on_signal(grace: float) -> asyncio.Future[None]:
     return stop
 
 
-def _give_up() -> None:
-    os.write(2, b"moorline: something is stuck past the grace period; exiting without it\n")
-    os._exit(1)
+def _exit_without_threads(stop: Stop) -> NoReturn:
+    """An ordinary exit would wait for any thread that a stuck handler has in an executor."""
+    atexit._run_exitfuncs()  # which send the last spans and flush the log
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    _leave(stop, 0)
+
+
+def _give_up(stop: Stop) -> NoReturn:
+    logs.last_words("something is stuck past the grace period; exiting without it")
+    _leave(stop, 1)
+
+
+def _leave(stop: Stop, code: int) -> NoReturn:
+    if (replace := stop.replace) is not None:
+        try:
+            replace()
+        except OSError as error:
+            logs.last_words(f"cannot replace this process: {error}")
+            code = 1
+    os._exit(code)

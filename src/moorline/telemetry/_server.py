@@ -1,38 +1,37 @@
 """Liveness, readiness, metrics and figures over HTTP, from the loop that does the work."""
 
-import asyncio
 import logging
-from collections.abc import Iterator
-from typing import Self
+from typing import Protocol, Self
 
 import msgspec
 import prometheus_client
 from aiohttp import web
-from prometheus_client.core import Metric
 
 from moorline._app.bus import Bus
 from moorline._errors import ConfigError
 from moorline.links import Runner
-from moorline.telemetry import _figures, _metrics
-from moorline.telemetry._figures import Figures
+from moorline.telemetry._report import ProcessReport
 
 log = logging.getLogger("moorline")
 
-_FRESH = 1.0  # however many ask, the broker and the database are asked no more often
+
+class Report(Protocol):
+    async def blocked(self) -> list[str]:
+        """Why it is not live."""
+
+    async def problems(self) -> list[str]:
+        """Why it is not ready."""
+
+    async def status(self) -> object: ...
+
+    async def metrics(self) -> str: ...
 
 
-class StatusServer:
-    """Serves while it is entered. Given port 0, it takes a free one and sets ``port``."""
-
-    def __init__(self, subject: Bus | Runner, port: int, host: str = "127.0.0.1") -> None:
-        if not isinstance(subject, Bus | Runner):
-            raise ConfigError("StatusServer takes an asyncio bus or a links.Runner")
+class ReportServer:
+    def __init__(self, report: Report, port: int, host: str) -> None:
         self.port = port
         self._host = host
-        self._subjects = (subject, None) if isinstance(subject, Bus) else (None, subject)
-        self._collector = _metrics.Collector(subject) if isinstance(subject, Bus) else None
-        self._latest: tuple[float, Figures] | None = None
-        self._asking = asyncio.Lock()
+        self._report = report
 
     async def __aenter__(self) -> Self:
         app = web.Application()
@@ -59,42 +58,31 @@ class StatusServer:
         return web.Response(text="/live\n/ready\n/status\n/metrics\n")
 
     async def _live(self, _: web.Request) -> web.Response:
-        return web.Response(text="live\n")
+        return _verdict(await self._report.blocked(), "live")
 
     async def _ready(self, _: web.Request) -> web.Response:
-        problems = _figures.problems(*self._subjects)
-        text = "".join(f"{each}\n" for each in problems or ["ready"])
-        return web.Response(text=text, status=503 if problems else 200)
+        return _verdict(await self._report.problems(), "ready")
 
     async def _status(self, _: web.Request) -> web.Response:
-        body = msgspec.json.encode(await self._figures())
+        body = msgspec.json.encode(await self._report.status())
         return web.Response(body=body, content_type="application/json")
 
     async def _serve_metrics(self, _: web.Request) -> web.Response:
-        families = [*_metrics.of_figures(await self._figures())]
-        families += self._collector.collect() if self._collector else ()
-        body = prometheus_client.generate_latest(_Beside(families))
+        body = (await self._report.metrics()).encode()
         return web.Response(
             body=body, headers={"Content-Type": prometheus_client.CONTENT_TYPE_LATEST}
         )
 
-    async def _figures(self) -> Figures:
-        now = asyncio.get_running_loop().time
-        async with self._asking:
-            if self._latest is None or now() > self._latest[0] + _FRESH:
-                figures = await _figures.gather(*self._subjects)
-                self._latest = now(), figures
-            return self._latest[1]
+
+class StatusServer(ReportServer):
+    """Serves while it is entered. Given port 0, it takes a free one and sets ``port``."""
+
+    def __init__(self, subject: Bus | Runner, port: int, host: str = "127.0.0.1") -> None:
+        if not isinstance(subject, Bus | Runner):
+            raise ConfigError("StatusServer takes an asyncio bus or a links.Runner")
+        super().__init__(ProcessReport(subject), port, host)
 
 
-class _Beside(prometheus_client.CollectorRegistry):
-    """Ours, and then the process's and the application's from the default registry."""
-
-    def __init__(self, families: list[Metric]) -> None:
-        super().__init__()
-        self._families = families
-
-    def collect(self) -> Iterator[Metric]:
-        yield from self._families
-        ours = {family.name for family in self._families}
-        yield from (each for each in prometheus_client.REGISTRY.collect() if each.name not in ours)
+def _verdict(problems: list[str], otherwise: str) -> web.Response:
+    text = "".join(f"{each}\n" for each in problems or [otherwise])
+    return web.Response(text=text, status=503 if problems else 200)

@@ -11,7 +11,7 @@ import typer
 
 from moorline import links
 from moorline._cli import common, output
-from moorline._cli.common import AsJson, LogLevel, StatusHost, StatusPort
+from moorline._cli.common import AsJson, LogFormat, LogLevel, StatusHost, StatusPort
 from moorline._cli.lifetime import on_signal, status_server
 from moorline._errors import ConfigError, MoorlineError
 from moorline.links._runner import DEFAULT_GRACE
@@ -37,10 +37,11 @@ def run(
     status_port: StatusPort = None,
     status_host: StatusHost = "127.0.0.1",
     log_level: LogLevel = "info",
+    log_format: LogFormat = "text",
 ) -> None:
     """Run the links until SIGTERM or Ctrl-C. SIGHUP reloads the file."""
+    common.start_logging(log_level.upper(), log_format)
     runner = links.Runner(_chosen(file, None), grace=grace)
-    common.start_logging(log_level.upper())
     asyncio.run(_run(runner, file, grace, status_server(runner, status_port, status_host)))
 
 

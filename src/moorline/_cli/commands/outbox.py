@@ -10,7 +10,7 @@ import typer
 
 import moorline
 from moorline._cli import common, output
-from moorline._cli.common import AsJson, LogLevel, StatusHost, StatusPort, Url
+from moorline._cli.common import AsJson, LogFormat, LogLevel, StatusHost, StatusPort, Url
 from moorline._cli.lifetime import run_until_signal, status_server
 from moorline._errors import ConfigError
 
@@ -42,11 +42,12 @@ def relay(
     status_port: StatusPort = None,
     status_host: StatusHost = "127.0.0.1",
     log_level: LogLevel = "info",
+    log_format: LogFormat = "text",
 ) -> None:
     """Publish an outbox's events until SIGTERM or Ctrl-C. Run as many as you like."""
+    common.start_logging(log_level.upper(), log_format)
     bus = moorline.connect(url, wait=math.inf)
     outbox = moorline.outbox.Outbox(database) if create else _existing(database)
-    common.start_logging(log_level.upper())
     running = bus.relay(outbox, lease=lease, max_pause=max_pause)
     asyncio.run(
         run_until_signal(bus, [running], _RELAY_GRACE, status_server(bus, status_port, status_host))
