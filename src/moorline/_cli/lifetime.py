@@ -31,6 +31,7 @@ class Stop(asyncio.Future[None]):
 
     #: Ends the process, by putting another in its place. A signal takes that back.
     replace: Callable[[], NoReturn] | None = None
+    stuck = False
 
 
 class Stoppable(Protocol):
@@ -66,7 +67,7 @@ async def run_until_signal(
                 worker.service.name,
             )
             worker._grace = min(grace, _STUCK_GRACE)
-            stop.replace = replace
+            stop.stuck, stop.replace = True, replace
             stop.set_result(None)
 
     def started() -> None:
@@ -81,14 +82,14 @@ async def run_until_signal(
         async with status:
             await _run(bus, workers, stop, started)
     except Exception:
-        if stop.replace is None:
+        if not stop.stuck:
             raise
         log.exception("the stuck process did not stop cleanly")
     finally:
         stop.cancel()
         for watch in watches:
             watch.cancel()
-    if stop.replace is not None:
+    if stop.stuck:
         _exit_without_threads(stop)
 
 

@@ -48,6 +48,7 @@ class Supervisor:
         return 128 + self._signals[1] if self._signals[1:] else code
 
     def _signalled(self, number: int) -> None:
+        log.info("%s the processes", "killing" if self._signals else "stopping")
         self._signals.append(number)
         self._stop.set()
         for child in self.children if self._signals[1:] else ():
