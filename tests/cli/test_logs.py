@@ -29,7 +29,7 @@ def test_a_record_is_one_object_with_its_exception_extra_fields_and_span():
         except ValueError:
             line = formatted("order %d", 7, exc_info=sys.exc_info(), items=[1], level="gold")
     ids = span.get_span_context()
-    assert abs(datetime.fromisoformat(line.pop("time")) - datetime.now(UTC)).seconds < 60
+    assert abs(datetime.fromisoformat(line.pop("time")) - datetime.now(UTC)).total_seconds() < 60
     assert line.pop("exception").endswith("ValueError: two\nlines")
     assert (int(line.pop("trace_id"), 16), int(line.pop("span_id"), 16)) == ids[:2]
     assert line == {"level": "ERROR", "logger": "app", "message": "order 7"} | {

@@ -7,12 +7,14 @@ import socket
 import sys
 from contextlib import suppress
 from pathlib import Path
+from types import SimpleNamespace
 
 import aiohttp
 import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from moorline._cli.command_line import CommandLine
 from moorline._cli.processes.supervisor import pause
 from moorline.testing import eventually
 from tests.support.processes import ROOT, Processes
@@ -303,3 +305,12 @@ async def test_reload_without_its_extra_says_what_to_install(project):
     script = "import sys; sys.modules['watchfiles'] = None; import moorline.__main__"
     run = project.run("--reload", before=("-c", script))
     assert (await run.exit_code(), "[reload] extra" in run.output) == (2, True), run.output
+
+
+def test_opentelemetrys_hook_is_put_back_on_the_path_of_workers(monkeypatch):
+    hook = "/lib/opentelemetry/instrumentation/auto_instrumentation"
+    module = SimpleNamespace(__file__=f"{hook}/sitecustomize.py")
+    monkeypatch.setitem(sys.modules, "sitecustomize", module)
+    for path in ("/app", f"{hook}:/app"):
+        monkeypatch.setenv("PYTHONPATH", path)
+        assert CommandLine.of_this_process().environment["PYTHONPATH"] == f"{hook}:/app"

@@ -11,6 +11,8 @@ try:
 except ModuleNotFoundError:
     raise MissingExtra("watchfiles", "reload") from None
 
+_TICK = 200  # milliseconds for which its thread may hold up the exit
+
 
 async def changes(folders: Collection[Path]) -> AsyncIterator[str]:
     """The name of a Python file, for each burst of changes."""
@@ -24,7 +26,7 @@ async def changes(folders: Collection[Path]) -> AsyncIterator[str]:
 
     try:
         async for burst in watchfiles.awatch(
-            *folders, watch_filter=is_code, ignore_permission_denied=True
+            *folders, watch_filter=is_code, ignore_permission_denied=True, rust_timeout=_TICK
         ):
             yield min(path for _, path in burst)
     except (OSError, RuntimeError) as error:

@@ -102,17 +102,15 @@ class Supervisor:
             try:
                 code = await child.run(self._stop, self._patience)
             except OSError as error:  # such as no memory, which may pass
-                code, how = 1, f"could not be started: {error}"
-                log.error("process %d %s", child.number, how)
-            else:
-                how = _describe(code)
+                log.error("cannot start process %d: %s", child.number, error)
+                code = 1
             if self._stop.is_set():
                 return code
             if code > 0 and code not in _CLEAN and not self.children[0].has_served.is_set():
                 self._failed_start = code  # it has said why
                 return code
             failures = 0 if child.served_for > _PROVEN else failures
-            seconds = pause(failures, random.random())
+            how, seconds = _describe(code), pause(failures, random.random())
             log.warning("process %d %s; replacing it in %.1f s", child.number, how, seconds)
             failures += 1
             child.restarts += 1
