@@ -18,6 +18,7 @@ from moorline._cli.command_line import CommandLine
 from moorline._cli.processes.supervisor import pause
 from moorline.testing import eventually
 from tests.support.processes import ROOT, Processes
+from tests.support.tools import waiting_dead
 
 RUN = "-m", "moorline", "run", "tests.support.supervised:service"
 SERVICE = """
@@ -252,7 +253,7 @@ async def test_a_stuck_process_drains_what_it_can_and_is_replaced(bus, processes
     run = processes.start(*RUN, "--grace=60", "--status-port=0", *options)
     await serving(run, 1)
     call, gate = await call_in_progress(bus, processes)
-    await bus.publish("hang")
+    await asyncio.gather(bus.publish("hang"), bus.publish("hang"))
     await run.says("app is stuck")
     gate.touch()
     assert await call == "finished"
@@ -260,6 +261,7 @@ async def test_a_stuck_process_drains_what_it_can_and_is_replaced(bus, processes
     old, new = processes.noted("imported")
     assert (await bus.client("app").call("pid"), processes.noted("exited")) == (new, [old])
     assert (old == new) == (not options)
+    await waiting_dead(bus, "app", 2)
     await run.drain()
 
 
@@ -268,7 +270,7 @@ async def test_a_signal_while_a_stuck_process_drains_ends_it_for_good(bus, proce
     run = processes.start(*RUN, "--grace=60")
     await serving(run, 1)
     call, gate = await call_in_progress(bus, processes)
-    await bus.publish("hang")
+    await asyncio.gather(bus.publish("hang"), bus.publish("hang"))
     await run.says("app is stuck")
     run.terminate()
     gate.touch()

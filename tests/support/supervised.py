@@ -1,12 +1,12 @@
 """A service whose methods show which process runs them, and do to it what a test needs."""
 
-import asyncio
 import atexit
 import logging
 import os
 import threading
 import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import moorline
@@ -37,13 +37,10 @@ async def block_the_loop() -> None:
     threading.Event().wait()
 
 
-@service.on("hang")
-async def hang(_: object, context: moorline.Context) -> None:
-    if context.redelivered:
-        return
+@service.on("hang", timeout=0.1, concurrency=2, retry=moorline.Retry(attempts=1))
+def hang(_: object) -> None:
     os.chdir("/")
-    context.bus._workers[0]._stuck.set()
-    await asyncio.to_thread(threading.Event().wait)
+    ThreadPoolExecutor().submit(threading.Event().wait).result()  # which an exit would wait for
 
 
 @service.on("plain")

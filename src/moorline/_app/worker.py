@@ -259,7 +259,10 @@ class Worker:
             await self._consumers.cancel()
             for pipeline in self._pipelines:
                 pipeline.hand_back_all()
-            await self._wait_handlers(deadline - now())
+            if self._stuck.is_set():
+                await self._wait_handlers_in_time(deadline)
+            else:
+                await self._wait_handlers(deadline - now())
             await self._acknowledger.wait_idle(max(deadline - now(), CLOSE_TIMEOUT))
         finally:
             if unfinished := self._handlers():
@@ -281,6 +284,14 @@ class Worker:
     async def _wait_handlers(self, timeout: float) -> None:
         if running := self._handlers():
             await asyncio.wait(running, timeout=max(0, timeout))
+
+    async def _wait_handlers_in_time(self, deadline: float) -> None:
+        """Not those past their time limit, which more of them may pass meanwhile."""
+        while (left := deadline - self._session.loop.time()) > 0:
+            running = (each for p in self._pipelines for each in p.scheduler.running.items())
+            if not (in_time := [task for job, task in running if not job.overdue]):
+                return
+            await asyncio.wait(in_time, timeout=min(left, CLOSE_TIMEOUT))
 
 
 def _processor(

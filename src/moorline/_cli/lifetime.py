@@ -23,7 +23,6 @@ log = logging.getLogger("moorline")
 
 # After the grace period: time to cancel, say goodbye to the broker, and run exit handlers.
 LAST_WORDS = 3.0
-_STUCK_GRACE = 5.0
 
 
 class Stop(asyncio.Future[None]):
@@ -66,17 +65,18 @@ async def run_until_signal(
                 "and a thread cannot be stopped. Replacing this process",
                 worker.service.name,
             )
-            worker._grace = min(grace, _STUCK_GRACE)
+            for each in serving:  # so that none of them waits for an overdue handler
+                each._stuck.set()
             stop.stuck, stop.replace = True, replace
             stop.set_result(None)
 
     def started() -> None:
         if tell_supervisor is not None:
             tell_supervisor()
-        for each in workers:
-            if isinstance(each, Worker):
-                watches.append(asyncio.create_task(replace_if_stuck(each), name="moorline stuck"))
+        for each in serving:
+            watches.append(asyncio.create_task(replace_if_stuck(each), name="moorline stuck"))
 
+    serving = [each for each in workers if isinstance(each, Worker)]
     watches: list[asyncio.Task[None]] = []
     try:
         async with status:
