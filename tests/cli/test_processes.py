@@ -86,6 +86,7 @@ def test_the_pause_before_a_replacement_doubles_up_to_half_a_minute():
     assert [pause(n, 1) for n in (0, 1, 2, 8, 10_000)] == [0.2, 0.4, 0.8, 30, 30]
 
 
+@pytest.mark.oldest_broker  # which drops a worker that consumes a queue still being declared
 async def test_one_port_tells_of_every_process_and_a_dead_one_is_replaced(bus, processes):
     run = processes.start(*RUN, "--processes=2", "--status-port=0")
     await serving(run, 2)
