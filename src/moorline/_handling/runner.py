@@ -11,7 +11,7 @@ from typing import Any
 
 from moorline._broker import hooks
 from moorline._core.health import Counters
-from moorline._handling.orm import with_fresh_connections
+from moorline._handling.orm import with_fresh_connections, with_own_connections
 from moorline._threads.nesting import Bridge
 from moorline._threads.pool import Result, ThreadPool
 
@@ -34,6 +34,7 @@ class HandlerRunner:
     def bridge(self) -> Bridge:
         return Bridge(self._threads, lambda: self.aborting, with_fresh_connections)
 
+    @with_own_connections
     async def run(
         self, name: str, call: Callable[[], Any], on_loop: bool, bridge: Bridge | None = None
     ) -> Result:
