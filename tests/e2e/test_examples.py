@@ -3,16 +3,14 @@
 import asyncio
 import json
 import shutil
-import socket
-from contextlib import suppress
 
-import aiohttp
 import pytest
 
 from moorline import links
 from moorline.testing import eventually
 from tests.support.processes import ROOT
 from tests.support.sites import far_url_fixture, status_when  # noqa: F401
+from tests.support.web import port_fixture, request  # noqa: F401
 
 pytestmark = pytest.mark.oldest_broker
 
@@ -24,21 +22,6 @@ def example(processes):
         return processes.cwd
 
     return enter
-
-
-@pytest.fixture
-def port():
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
-        yield holder.getsockname()[1]
-
-
-async def request(port, path, body=None):
-    with suppress(aiohttp.ClientConnectionError):
-        url = f"http://127.0.0.1:{port}/{path}"
-        async with aiohttp.request("POST" if body else "GET", url, json=body) as response:
-            return response.status, await response.json()
 
 
 async def test_the_fastapi_shop_takes_orders_in_an_outage_and_ships_each_once(

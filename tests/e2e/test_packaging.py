@@ -36,7 +36,7 @@ def test_the_quickstart_runs_from_an_installed_copy(source, tmp_path):
 
 def test_every_public_name_is_exported_and_every_error_is_in_the_manual():
     public = {name for name in vars(moorline) if not name.startswith("_")}
-    lazy = {"testing", "inbox", "links", "outbox", "telemetry"}
+    lazy = {"django", "testing", "inbox", "links", "outbox", "telemetry"}
     assert (public - lazy) | {"CloudEvents"} == set(moorline.__all__)
     manual = (ROOT / "docs/rpc.md").read_text()
     for name in moorline.__all__:

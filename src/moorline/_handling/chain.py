@@ -32,6 +32,8 @@ class Chain:
             raise ConfigError(
                 f"{handler.name}: async handlers take an AsyncConnection, plain ones a Connection"
             )
+        if len({each.transaction_is_djangos for each in takers}) > 1:
+            raise ConfigError(f"{handler.name} takes both Django's connection and SQLAlchemy's")
         #: Whether the handler can just be called with its arguments.
         self.is_bare = not (service.middlewares or handler.is_supplied)
         self._compose()

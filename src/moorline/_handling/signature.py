@@ -92,10 +92,16 @@ class Signature:
         )
 
     @cached_property
+    def transaction_is_djangos(self) -> bool:
+        return _connection_kind(self._hints.get(self.transaction_parameter or "")) == "Django"
+
+    @cached_property
     def runs_on_loop(self) -> bool:
         is_async = inspect.iscoroutinefunction(self.function)
         if self.transaction_parameter is None:
             return is_async
+        if is_async and self.transaction_is_djangos:
+            raise ConfigError(f"{self.name} takes Django's connection, so it cannot be async")
         if is_async != self.transaction_is_async and not hasattr(self.function, "__wrapped__"):
             raise ConfigError(
                 f"{self.name}: async handlers take an AsyncConnection, plain ones a Connection"
@@ -260,7 +266,9 @@ def _name_within(function: object) -> str:
 
 
 def _connection_kind(annotation: object) -> str | None:
-    """Recognised by name, since SQLAlchemy is an extra."""
+    """Recognised by name, since SQLAlchemy and Django are extras."""
+    if isinstance(annotation, type) and annotation.__module__ == "django.db.backends.base.base":
+        return "Django"
     if not isinstance(annotation, type) or not annotation.__module__.startswith("sqlalchemy."):
         return None
     if annotation.__name__ not in ("Connection", "AsyncConnection"):

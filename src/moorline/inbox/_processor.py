@@ -8,7 +8,7 @@ claim is part of that transaction, so it vanishes the moment that its worker doe
 import asyncio
 import hashlib
 import logging
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection
 from contextlib import AsyncExitStack, nullcontext, suppress
 from functools import partial
 from typing import Any, Self, TypeVar
@@ -43,11 +43,12 @@ class InboxProcessor:
         self,
         inbox: Inbox | Target,
         session: Session,
-        handlers: Iterable[Signature],
+        handlers: Collection[Signature],
     ) -> None:
         self._given = inbox
         self._session = session
         self._needs_async = any(each.transaction_is_async for each in handlers)
+        self._needs_django = any(each.transaction_is_djangos for each in handlers)
         self._unrecorded: dict[Claim, tuple[bytes | None, float]] = {}  # and when to give up
         self._troubles: dict[object, str] = {}  # by the claim or lease that each holds up
         self._cleanup = AsyncExitStack()
@@ -68,6 +69,10 @@ class InboxProcessor:
             if self._needs_async:
                 self._async_engine = self._database.async_engine()
                 stack.push_async_callback(self._async_engine.dispose)
+            if self._needs_django:
+                from moorline.inbox._django import transactions_in  # it needs an extra
+
+                self._django_transaction = await self._queries.call(transactions_in, self._database)
             self._lease = Lease(self._database, inbox.lease)
             await self._queries.call(self._lease.begin)
             stack.push_async_callback(self._leave)
@@ -165,7 +170,8 @@ class InboxProcessor:
 
     async def _in_transaction(self, work: Work, claim: Claim) -> bytes | None:
         started = partial(self._session.loop.call_soon_threadsafe, self._note, claim, None)
-        transaction = Transaction(
+        is_djangos = work.transaction and work.transaction.transaction_is_djangos
+        transaction = (self._django_transaction if is_djangos else Transaction)(
             self._database, work, claim, started if claim in self._troubles else None
         )
         call: Callable[[], Any] = transaction.run

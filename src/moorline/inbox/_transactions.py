@@ -39,9 +39,7 @@ class Transaction:
         with self._until_started(), self._database.engine.begin() as db:
             self._begin(db)
             with _no_commit(db):
-                result = self._work.call(db)
-            if inspect.isawaitable(result):
-                raise ConfigError(f"{self._work.name} is async: annotate AsyncConnection")
+                result = self._call_plain(db)
             return self._end(db, result)
 
     async def run_async(self, engine: "AsyncEngine") -> bytes | None:
@@ -68,6 +66,11 @@ class Transaction:
         self._started = True
         if self._on_start is not None:
             self._on_start()
+
+    def _call_plain(self, db: object) -> object:
+        if inspect.isawaitable(result := self._work.call(db)):
+            raise ConfigError(f"{self._work.name} is async: annotate AsyncConnection")
+        return result
 
     def _end(self, db: sa.Connection, result: object) -> bytes | None:
         self._checkpoint(db, "RELEASE SAVEPOINT")

@@ -5,27 +5,22 @@ import math
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, TypeVar, Unpack, cast, overload
+from typing import TYPE_CHECKING, Any, TypeVar, Unpack, overload
 
 import sqlalchemy as sa
 
-from moorline import _codecs, _json
-from moorline._broker import hooks
-from moorline._core import header
 from moorline._core.numbers import whole_number
 from moorline._core.settings import DEFAULT_MESSAGE_SIZE
 from moorline._database import poolers, sqlite
 from moorline._database.engines import Database, Target, check_transactional
 from moorline._database.identity import Identity
 from moorline._errors import ConfigError, DatabaseError, Suspended
-from moorline._events import sending, wire
 from moorline._events.sending import StoredOptions
 from moorline._events.wire import EventOptions
-from moorline._transport.interface import Message
-from moorline.outbox import _store
+from moorline.outbox import _rows, _store
 from moorline.outbox._layout import layout_of
 from moorline.outbox._status import Parked, Status, Suspend
-from moorline.outbox._tables import MESSAGES, MESSAGES_SCHEMA, SCHEMA, Properties
+from moorline.outbox._tables import MESSAGES, MESSAGES_SCHEMA, SCHEMA
 
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession
@@ -105,10 +100,7 @@ class Outbox:
         With ``connection``, it is part of that transaction, and is published if and only if that
         commits. With an async one, await the result. Without, it is committed before this returns.
         """
-        required = options.pop("require_subscriber", False)
-        message = wire.to_message(name, payload, app_id="", **cast(Any, options))
-        is_json = _codecs.lookup(options.get("codec", "json")) is _codecs.JSON
-        return self._keep(self._row(message, required, is_json), connection)
+        return self._keep(_rows.of_event(name, payload, options, self._max_size), connection)
 
     @overload
     def send(
@@ -132,9 +124,7 @@ class Outbox:
         self, payload: object, *, connection: Any = None, **options: Unpack[StoredOptions]
     ) -> str | Awaitable[str]:
         """As ``add``, for a message that ``bus.send()`` would send to a queue or an exchange."""
-        required = options.pop("require_subscriber", True)
-        message = sending.to_message(payload, "", **cast(Any, options))
-        return self._keep(self._row(message, required, False), connection)
+        return self._keep(_rows.of_message(payload, options, self._max_size), connection)
 
     def suspended(self) -> str | None:
         """Why ``add()`` would refuse an event now, or None. Always None without ``suspend``."""
@@ -149,34 +139,18 @@ class Outbox:
 
     def retry(self, rows: Iterable[int] | None = None) -> list[int]:
         """Queue parked rows again, by default all. Returns those that were found."""
-        return self._take_held(_store.Choice(_rows(rows), parked=True), put_back=True)
+        return self._take_held(_store.Choice(_numbers(rows), parked=True), put_back=True)
 
     def purge(self, rows: Iterable[int] | None = None, *, name: str | None = None) -> list[int]:
         """Delete parked or waiting rows for good, by number or name. By default, the parked."""
-        chosen = _store.Choice(_rows(rows), name, True if rows is None and name is None else None)
+        chosen = _store.Choice(
+            _numbers(rows), name, True if rows is None and name is None else None
+        )
         return self._take_held(chosen, put_back=False)
 
     def close(self) -> None:
         """Close idle connections, unless the engine is the application's."""
         self._database.close()
-
-    def _row(self, message: Message, required: bool, is_json_event: bool) -> dict[str, Any]:
-        if hooks.tracer is not None:
-            with hooks.tracer.sending(message, "create"):
-                pass  # its context is stored with the event
-        stored = header.users(message.headers)
-        values = {
-            "message_id": message.message_id,
-            "name": message.routing_key,
-            "event_key": message.header(header.KEY),
-            "headers": _json.encode(stored) if stored else None,
-            "body": _json.check_size(message.body, self._max_size),
-            "require_subscriber": bool(required),
-        }
-        if is_json_event:
-            return values
-        properties = {name: getattr(message, name) for name in Properties.__annotations__}
-        return values | {"exchange": message.exchange, "properties": _json.encode(properties)}
 
     def _keep(self, values: dict[str, Any], connection: Any) -> str | Awaitable[str]:
         if hasattr(connection, "registry"):  # a scoped session
@@ -302,7 +276,7 @@ def _refuse(suspension: str | None) -> None:
         raise Suspended(f"the outbox is suspended: {suspension}")
 
 
-def _rows(rows: Iterable[int] | None) -> set[int] | None:
+def _numbers(rows: Iterable[int] | None) -> set[int] | None:
     if rows is None:
         return None
     return {
