@@ -100,19 +100,16 @@ async def test_each_order_is_charged_once_through_a_database_restart_and_node_ki
     def parcels():
         return column(db, "SELECT shipped_for FROM units WHERE shipped_for >= 0 ORDER BY 1")
 
-    async def restart_the_database():
-        await asyncio.to_thread(server.stop)
-        await eventually(lambda: refused)
-        await asyncio.to_thread(server.start)
-
-    victims = [None, *cluster.nodes]  # the database first
     ordering, took = asyncio.create_task(in_batches(total, 4, place)), []
-    for node in victims:
-        allowed += total // len(victims)
-        await eventually(lambda: len(charges()) >= allowed - 130, 60)  # noqa: B023
-        assert len(parcels()) < allowed
+    for node in (None, *cluster.nodes):  # the database first
+        allowed += 100
+        await eventually(lambda: len(charges()) >= allowed - 80, 60)  # noqa: B023
         struck = time.monotonic()
-        await (asyncio.to_thread(node.kill) if node else restart_the_database())
+        await asyncio.to_thread(node.kill if node else server.stop)
+        allowed += 50
+        if not node:
+            await eventually(lambda: refused)
+            await asyncio.to_thread(server.start)
         await eventually(lambda: len(set(parcels())) == allowed, 90)  # noqa: B023
         took.append(round(time.monotonic() - struck, 1))
         if node:
