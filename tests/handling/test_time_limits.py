@@ -122,3 +122,15 @@ async def test_a_stuck_thread_is_not_overlapped_where_that_was_promised(
             release.set()
             await eventually(lambda: len(ran) + bus.health().counters.duplicates == 2)
     assert bus.health().counters.retried == 0
+
+
+async def test_a_thread_that_is_still_stuck_at_the_stop_has_used_its_attempt(bus, release, caplog):
+    service = moorline.Service("s", concurrency=1)
+    service.on("e", name="h", timeout=0.05, retry=moorline.Retry(attempts=1))(
+        lambda: release.wait()
+    )
+    async with bus.serve(service):
+        await bus.publish("e")
+        await eventually(lambda: logged(caplog, "keeps its slot until it ends"))
+    [letter] = await bus.dead_letters("s").list()
+    assert "ran past its timeout" in letter.error

@@ -263,6 +263,8 @@ class Worker:
                 await self._wait_handlers_in_time(deadline)
             else:
                 await self._wait_handlers(deadline - now())
+            for pipeline in self._pipelines:
+                pipeline.fail_overdue()
             await self._acknowledger.wait_idle(max(deadline - now(), CLOSE_TIMEOUT))
         finally:
             if unfinished := self._handlers():

@@ -30,7 +30,7 @@ from moorline._handling.handoff import Handoff
 from moorline._handling.invocation import Invocation
 from moorline._handling.isolation import REFUSAL
 from moorline._handling.once import ClaimSpec, NotRun
-from moorline._handling.pipeline import Outcome, Pipeline, TimeLimit, WorkerContext
+from moorline._handling.pipeline import Outcome, Pipeline, WorkerContext
 from moorline._handling.quarantine import (
     SUSPECT,
     SUSPECT_IN_ORDER,
@@ -298,12 +298,9 @@ class EventProcessor(Pipeline[EventJob]):
     def _timeout_of(self, job: EventJob) -> float | None:
         return job.subscriber.timeout
 
-    def _settle_overdue(self, job: EventJob, error: TimeLimit) -> bool:
+    def _must_outlast(self, job: EventJob) -> bool:
         """A retry would overtake it, or wait in another slot for its claim."""
-        if self._in_order or self._worker.inbox is not None:
-            return False
-        self._settle(job, self._conclude(job, None, error))
-        return True
+        return self._in_order or self._worker.inbox is not None
 
     def _settle(self, job: EventJob, outcome: Outcome) -> None:
         delivery = job.delivery

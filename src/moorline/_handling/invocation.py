@@ -28,7 +28,7 @@ class Invocation(Job):
     def __init__(self, delivery: Delivery) -> None:
         super().__init__(delivery)
         self.limit = math.inf  # when its time is up, on the loop's clock
-        self.overdue = False  # it has run past that
+        self.overdue: TimeoutError | None = None  # once it has run past that
         self.is_settled = False  # although it is still running
         self.pipeline: Any = None  # while it runs
 

@@ -101,6 +101,11 @@ class Pipeline(ABC, Generic[J]):
     def hand_back_all(self) -> None:
         """Give the waiting messages to other workers."""
 
+    def fail_overdue(self) -> None:
+        """Before a stop, or one that always hangs would come back for ever with no attempt used."""
+        for job in self.scheduler.running:
+            self._give_up_on(job, is_leaving=True)
+
     async def stop(self) -> None:
         """End its own tasks, once the worker has been drained."""
 
@@ -130,8 +135,8 @@ class Pipeline(ABC, Generic[J]):
     def _timeout_of(self, job: J) -> float | None: ...
 
     @abstractmethod
-    def _settle_overdue(self, job: J, error: TimeLimit) -> bool:
-        """Its handler may never end. False if the message must stay in hand until it does."""
+    def _must_outlast(self, job: J) -> bool:
+        """Whether its message stays in hand for as long as an overdue handler runs."""
 
     def _is_held_up(self) -> bool:
         """Whether ``_wait`` has more to wait for than suspects."""
@@ -237,14 +242,15 @@ class Pipeline(ABC, Generic[J]):
         exceeded = TimeLimit(f"{job.handler.name} ran past its timeout of {timeout:g} s")
 
         def interrupt() -> None:
-            timers.append(self._loop.call_later(_CLEAN_UP, self._note_stuck, job, exceeded))
-            self._interrupt(job, exceeded)
+            timers.append(self._loop.call_later(_CLEAN_UP, self._note_stuck, job))
+            job.overdue = exceeded
+            self._interrupt(job)
 
         timers = [self.session.clock.call_later(timeout, interrupt)]
         try:
             result, error = await running
         except NotStarted:  # the time was the inbox's
-            job.limit, job.overdue = math.inf, False
+            job.limit, job.overdue = math.inf, None
             raise
         finally:
             for timer in timers:
@@ -255,22 +261,23 @@ class Pipeline(ABC, Generic[J]):
             hooks.tracer.failed(exceeded)
         return result, error
 
-    def _interrupt(self, job: J, exceeded: TimeLimit) -> None:
-        job.overdue = True
+    def _interrupt(self, job: J) -> None:
         if job.bridge.is_in_thread:
-            self._give_up_on(job, exceeded)
+            self._give_up_on(job)
         else:
             self.scheduler.running[job].cancel()
 
-    def _note_stuck(self, job: J, exceeded: TimeLimit) -> None:
-        log.error("%s, and keeps its slot until it ends", exceeded)
-        self._give_up_on(job, exceeded)
+    def _note_stuck(self, job: J) -> None:
+        log.error("%s, and keeps its slot until it ends", job.overdue)
+        self._give_up_on(job)
         now = self._loop.time()
         if self.scheduler.is_full_of(lambda each: each is job or each.limit + _CLEAN_UP <= now):
             self._worker.on_stuck()
 
-    def _give_up_on(self, job: J, exceeded: TimeLimit) -> None:
-        job.is_settled = job.is_settled or self._settle_overdue(job, exceeded)
+    def _give_up_on(self, job: J, is_leaving: bool = False) -> None:
+        if job.overdue and not job.is_settled and (is_leaving or not self._must_outlast(job)):
+            job.is_settled = True
+            self._settle(job, self._conclude(job, None, job.overdue))
 
     def _monotonic_deadline(self, job: J) -> float | None:
         left = self.deadline_of(job) - self._loop.time()

@@ -19,7 +19,7 @@ from moorline._handling.delayer import Delayer
 from moorline._handling.handoff import Handoff
 from moorline._handling.isolation import REFUSAL
 from moorline._handling.once import ClaimSpec, NotRun
-from moorline._handling.pipeline import Outcome, Pipeline, TimeLimit, WorkerContext
+from moorline._handling.pipeline import Outcome, Pipeline, WorkerContext
 from moorline._handling.quarantine import Quarantine
 from moorline._handling.retry import GiveUp, Retry, RetryLater
 from moorline._handling.service import Service
@@ -158,12 +158,9 @@ class RpcServer(Pipeline[RequestJob], RequestReceiver):
     def _timeout_of(self, job: RequestJob) -> float | None:
         return job.method.timeout
 
-    def _settle_overdue(self, job: RequestJob, error: TimeLimit) -> bool:
+    def _must_outlast(self, job: RequestJob) -> bool:
         """The retry of a cast would wait in another slot for its claim."""
-        if job.request.call_id is None and self._worker.inbox is not None:
-            return False
-        self._settle(job, self._conclude(job, None, error))
-        return True
+        return job.request.call_id is None and self._worker.inbox is not None
 
     def _can_vouch(self, job: RequestJob) -> bool:
         inbox = self._worker.inbox
