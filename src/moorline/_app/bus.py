@@ -3,11 +3,13 @@
 import asyncio
 import os
 from collections.abc import Awaitable, Callable, Generator, Mapping
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from moorline._app.worker import DEFAULT_GRACE, Host, Worker
 from moorline._broker import hooks, supervisor
 from moorline._broker.event_hold import GRACE
+from moorline._broker.outgoing import Destination
 from moorline._broker.session import Session
 from moorline._codecs import CodecLike
 from moorline._core.health import Counters, Health
@@ -28,6 +30,7 @@ from moorline._handling.service import Service
 from moorline._rpc.caller import Caller
 from moorline._rpc.client import Client, ClientOptions
 from moorline._rpc.format import RpcFormat
+from moorline._transport.interface import Message
 
 if TYPE_CHECKING:
     from moorline._database.engines import Target
@@ -104,52 +107,37 @@ class Bus:
         If the confirm is lost, the event is sent again with the same id. Cancelled, it may or may
         not have been published.
         """
-        options = id, key, timeout, require_subscriber, priority, codec
-        if not self._sends.middlewares:
-            return await self._publish(name, payload, headers, *options)
-        shown = Send("publish", topology.EXCHANGE.name, name, dict(headers or ()))
-        options = (new_id() if id is None else id, *options[1:])  # the same, if it is tried again
-        return await self._sends.run(
-            shown, lambda s: self._publish(name, payload, s.headers, *options)
-        )
-
-    async def _publish(
-        self,
-        name: str,
-        payload: object,
-        headers: Mapping[str, HeaderValue] | None,
-        id: str | None,
-        key: str | None,
-        timeout: float | None,
-        require_subscriber: bool,
-        priority: str | None,
-        codec: CodecLike,
-    ) -> str:
         session = self._link()[0]
-        tuning = session.tuning
         if codec != "json" and not self._event_format.routes_by_name:
             raise ConfigError("notifications take no codec")
         message = wire.to_message(
-            name, payload, id=id, key=key, headers=headers, app_id=tuning.name, codec=codec
+            name, payload, id=id, key=key, headers=headers, app_id=session.tuning.name, codec=codec
         )
+        if self._sends.middlewares:
+            shown = Send("publish", topology.EXCHANGE.name, name, dict(headers or ()))
+            publish = partial(self._publish, session, timeout, require_subscriber, priority)
+            await self._sends.run_on(message, shown, publish)
+        else:
+            await self._publish(session, timeout, require_subscriber, priority, message)
+        return str(message.message_id)
+
+    def _publish(
+        self,
+        session: Session,
+        timeout: float | None,
+        mandatory: bool,
+        priority: str | None,
+        message: Message,
+    ) -> Awaitable[object]:
         addressed = self._event_format.address(message, priority)
         for _, each in addressed:
             session.check_size(each.body)
-        left = tuning.timeout if timeout is None else seconds("timeout", timeout)
-        deadline = session.loop.time() + left if len(addressed) > 1 else None
+        left = session.tuning.timeout if timeout is None else seconds("timeout", timeout)
         outlasts = timeout is None and self._outlasts_hold
-        for destination, each in addressed:
-            if deadline is not None:
-                left = deadline - session.loop.time()
-            sent = session.send(
-                destination, each, left, mandatory=require_subscriber, outlasts_hold=outlasts
-            )
-            await (
-                sent
-                if hooks.tracer is None
-                else hooks.traced(sent, each, "publish", session.publishing)
-            )
-        return str(message.message_id)
+        if len(addressed) == 1 and hooks.tracer is None:
+            return session.send(*addressed[0], left, mandatory=mandatory, outlasts_hold=outlasts)
+        send = partial(session.send, mandatory=mandatory, outlasts_hold=outlasts)
+        return _in_turn(session, send, addressed, session.loop.time() + left)
 
     async def send(
         self,
@@ -302,3 +290,14 @@ class Bus:
         session, _ = self._link()
         self._workers = [*(each for each in self._workers if not each.stopped), worker]
         return session
+
+
+async def _in_turn(
+    session: Session,
+    send: Callable[[Destination, Message, float], Awaitable[None]],
+    addressed: list[tuple[Destination, Message]],
+    deadline: float,
+) -> None:
+    for destination, message in addressed:
+        sent = send(destination, message, deadline - session.loop.time())
+        await hooks.traced(sent, message, "publish", session.publishing)

@@ -165,7 +165,7 @@ class Worker:
     async def _assemble(self, stack: AsyncExitStack) -> WorkerContext:
         runner, inbox = self._runner, None
         stack.callback(runner.close)
-        chains = {each: Chain(self.service, each) for each in self.service.signatures}
+        chains = {each[0]: Chain(self.service, *each) for each in self.service.signatures.items()}
         takers = [each.transaction for each in chains.values() if each.transaction is not None]
         if takers and self._inbox is None:
             raise ConfigError(

@@ -295,9 +295,6 @@ class EventProcessor(Pipeline[EventJob]):
             )
         return None
 
-    def _timeout_of(self, job: EventJob) -> float | None:
-        return job.subscriber.timeout
-
     def _must_outlast(self, job: EventJob) -> bool:
         """A retry would overtake it, or wait in another slot for its claim."""
         return self._in_order or self._worker.inbox is not None

@@ -21,8 +21,9 @@ class Recovered(Exception):
 class Chain:
     """Raises ``ConfigError`` now, where the first message would have."""
 
-    def __init__(self, service: Service, handler: Signature) -> None:
+    def __init__(self, service: Service, handler: Signature, timeout: float | None) -> None:
         handler.check()
+        self.timeout = timeout
         self._service, self._handler = service, handler
         signatures = handler, *dependencies.resolve(handler, {}).values()
         takers = [each for each in signatures if each.transaction_parameter is not None]
@@ -35,7 +36,7 @@ class Chain:
         if len({each.transaction_is_djangos for each in takers}) > 1:
             raise ConfigError(f"{handler.name} takes both Django's connection and SQLAlchemy's")
         #: Whether the handler can just be called with its arguments.
-        self.is_bare = not (service.middlewares or handler.is_supplied)
+        self.is_bare = not (service.middlewares or handler.is_supplied or timeout)
         self._compose()
 
     def step(self) -> Step[Invocation]:

@@ -1,11 +1,10 @@
 """Django's connections around a handler. It is in use only if the application has imported it."""
 
 import sys
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, ParamSpec, TypeVar
+from typing import TypeVar
 
-P = ParamSpec("P")
 T = TypeVar("T")
 
 
@@ -20,33 +19,23 @@ def with_fresh_connections(call: Callable[[], T]) -> T:
             _close_connections()
 
 
-def with_own_connections(
-    run: Callable[P, Coroutine[Any, Any, T]],
-) -> Callable[P, Coroutine[Any, Any, T]]:
-    """As under ASGI, the async ORM gets a thread for each run, which ends when that does."""
-
-    def start(*args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, T]:
-        running = run(*args, **kwargs)
-        return _with_own_thread(running) if "django.db" in sys.modules else running
-
-    return start
-
-
-async def _with_own_thread(running: Coroutine[Any, Any, T]) -> T:
+def own_thread() -> Callable[[], None]:
+    """As under ASGI, the async ORM gets a thread for each run. Returns what ends it."""
     from asgiref.sync import SyncToAsync, ThreadSensitiveContext
 
     # Not by "async with", which would end in a wait that a time limit could interrupt.
     context = ThreadSensitiveContext()  # type: ignore[no-untyped-call,unused-ignore]
     token = SyncToAsync.thread_sensitive_context.set(context)
-    try:
-        return await running
-    finally:
+
+    def end() -> None:
         # The first query starts the thread, so a handler that made none pays for none.
         if thread := SyncToAsync.context_to_thread_executor.pop(context, None):
             thread.submit(_close_connections, keep_persistent=False)
             thread.shutdown(wait=False)
         with suppress(ValueError):  # the collector is closing it, in some other context
             SyncToAsync.thread_sensitive_context.reset(token)
+
+    return end
 
 
 def _close_connections(keep_persistent: bool = True) -> None:

@@ -132,9 +132,6 @@ class Pipeline(ABC, Generic[J]):
         """Reply, acknowledge, retry or dead-letter."""
 
     @abstractmethod
-    def _timeout_of(self, job: J) -> float | None: ...
-
-    @abstractmethod
     def _must_outlast(self, job: J) -> bool:
         """Whether its message stays in hand for as long as an overdue handler runs."""
 
@@ -204,7 +201,7 @@ class Pipeline(ABC, Generic[J]):
     async def _claim(self, job: J) -> Outcome:
         chain = self._worker.chains[job.handler]
         if (inbox := self._worker.inbox) is None:
-            return self._concluded(job, *await self._execute(chain, job, None))
+            return self._conclude(job, *await self._execute(chain, job, None))
         return await inbox.once(
             Work(
                 self._claim_spec(job),
@@ -224,8 +221,8 @@ class Pipeline(ABC, Generic[J]):
     def _execute(
         self, chain: Chain, job: J, transaction: Callable[[], Any] | None
     ) -> Awaitable[Result]:
-        handler, runner, timeout = job.handler, self._worker.runner, self._timeout_of(job)
-        if chain.is_bare and timeout is None:
+        handler, runner, timeout = job.handler, self._worker.runner, chain.timeout
+        if chain.is_bare:
             call = partial(handler.function, **job.arguments)
             return runner.run(handler.name, call, handler.runs_on_loop)
         step, job.bridge, job.provided = chain.step(), runner.bridge(), {}

@@ -3,6 +3,7 @@
 import asyncio
 import inspect
 import logging
+import sys
 import time
 import types
 from collections.abc import Callable, Coroutine, Generator
@@ -11,7 +12,7 @@ from typing import Any
 
 from moorline._broker import hooks
 from moorline._core.health import Counters
-from moorline._handling.orm import with_fresh_connections, with_own_connections
+from moorline._handling.orm import own_thread, with_fresh_connections
 from moorline._threads.nesting import Bridge
 from moorline._threads.pool import Result, ThreadPool
 
@@ -34,12 +35,12 @@ class HandlerRunner:
     def bridge(self) -> Bridge:
         return Bridge(self._threads, lambda: self.aborting, with_fresh_connections)
 
-    @with_own_connections
     async def run(
         self, name: str, call: Callable[[], Any], on_loop: bool, bridge: Bridge | None = None
     ) -> Result:
         """The handler's result, or whatever it raised. Only our own cancellation comes through."""
         started = time.monotonic()
+        end_orm_thread = own_thread() if "django.db" in sys.modules else None
         try:
             if on_loop:
                 result, error = await _watched(call(), name), None
@@ -59,6 +60,9 @@ class HandlerRunner:
                 if task := asyncio.current_task():
                     task.uncancel()
             result, error = None, raised
+        finally:
+            if end_orm_thread is not None:
+                end_orm_thread()
         if isinstance(error, NotStarted):
             raise error
         self._counters.handled += 1

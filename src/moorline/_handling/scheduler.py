@@ -46,9 +46,10 @@ class Scheduler(Generic[J]):
         job.arrived = self._loop.time()
         if job.key is not None and not self._behind.enter(job.key, job):
             return
-        self._ready.append(job)
         if len(self.running) < self._concurrency:
-            self._start()
+            self._launch(job)
+        else:
+            self._ready.append(job)
 
     def start_now(self, job: J) -> None:
         """In the slot of another, which waits for it."""

@@ -128,9 +128,10 @@ class Service:
         return f"Service({self.name!r})"
 
     @property
-    def signatures(self) -> list[Signature]:
-        methods = [each.signature for same_name in self.methods.values() for each in same_name]
-        return methods + [each.signature for each in self.event_handlers]
+    def signatures(self) -> dict[Signature, float | None]:
+        """Those of all its handlers, each with its time limit."""
+        every: list[Method | EventHandler] = [*chain(*self.methods.values()), *self.event_handlers]
+        return {each.signature: each.timeout for each in every}
 
     @property
     def has_idempotent_methods(self) -> bool:

@@ -10,6 +10,7 @@ import math
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar
 
+from moorline import _json
 from moorline._broker.backoff import Backoff
 from moorline._broker.outgoing import Destination, Outgoing, cause_of
 from moorline._broker.session import Session
@@ -52,7 +53,9 @@ class Sender:
 
         def call() -> Awaitable[Any]:
             left = deadline - self._now()
-            return self._caller.call(destination, write, "", label, left, monitor, False)
+            return self._caller.call(
+                destination, write, "", label, monitor, False, _json.unchecked, left
+            )
 
         return await self._retrying(call, label, patience, timeout)
 

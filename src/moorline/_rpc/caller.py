@@ -78,10 +78,10 @@ class Caller:
         write: Callable[[dict[str, Any]], Message],
         service: str,
         label: str,
-        timeout: float,
         monitor: float | None,
         resend: bool,
-        convert: _json.Converter = _json.unchecked,
+        convert: _json.Converter,
+        timeout: float,
         local: Callable[[Message], None] | None = None,
     ) -> Any:
         """``write`` makes the request, given the fields that make it a call.
@@ -105,12 +105,13 @@ class Caller:
         call.publisher = self._session.publisher(destination)
         call.service, call.write = service, write
         call.original = None if resend else message
+        submit = call.publisher.submit if local is None else partial(self._keep_local, call, local)
         try:
             if hooks.tracer is None:
-                self._submit(call, local)
+                submit(call.outgoing)
                 return convert(await call.answer, call.reread)
             with hooks.tracer.sending(message, "call", self._session.publishing, label):
-                self._submit(call, local)
+                submit(call.outgoing)
                 return convert(await call.answer, call.reread)
         finally:
             del self._calls[id]
@@ -124,14 +125,11 @@ class Caller:
         for call in self._calls.values():
             call.fail(OutcomeUnknown(f"the bus was closed while {call.label} was waiting"))
 
-    def _submit(self, call: _Call, local: Callable[[Message], None] | None) -> None:
-        if local is None:
-            call.publisher.submit(call.outgoing)
-            return
-        left = call.outgoing.deadline - self._session.loop.time()
-        call.outgoing.message.expiration = max(1, round(left * 1000))
+    def _keep_local(self, call: _Call, take: Callable[[Message], None], outgoing: Outgoing) -> None:
+        left = outgoing.deadline - self._session.loop.time()
+        outgoing.message.expiration = max(1, round(left * 1000))
         self._sent(call, None)
-        local(call.outgoing.message)
+        take(outgoing.message)
 
     def _listen(self) -> Consumer:
         if self._consumer is None:

@@ -1,5 +1,6 @@
 """A handle on one service."""
 
+import asyncio
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import nullcontext
@@ -15,7 +16,7 @@ from moorline._core.ids import new_id
 from moorline._core.numbers import seconds
 from moorline._core.topics import check_name
 from moorline._core.user_headers import header_table
-from moorline._errors import ConfigError, InvalidMessage, NotSentTimeout, RemoteError
+from moorline._errors import ConfigError, InvalidMessage, NotSentTimeout
 from moorline._handling import current
 from moorline._handling.context import Context
 from moorline._handling.sends import Send, SendChain
@@ -113,29 +114,33 @@ class Client:
         except _json.Malformed as error:
             raise dispatch.bad_result(request.name, error) from None
 
-    async def _call(self, session: Session, caller: Caller, request: "_Request") -> Any:
-        known, parent = request.known, request.parent
-        destination = caller.rpc_format.request_destination
-        write = partial(self._message, session, caller.rpc_format, destination.exchange, request)
-        label, resend = f"{self._key}.{request.name}", _may_resend(caller.rpc_format, known)
-        convert = _json.unchecked if known is None else known.signature.result_converter
-        call = partial(caller.call, destination, write, self._service, label)
-        try:
-            if parent is None:
-                return await call(self._timeout, self._monitor, resend, convert)
-            pipeline, now = parent.pipeline, session.loop.time
-            deadline = min(now() + self._timeout, pipeline.deadline_of(parent))
-            is_own = getattr(pipeline, "service_name", None) == self._service
-            async with (
-                pipeline.self_calls.route(parent, self._key) if is_own else nullcontext() as local
-            ):
-                if (left := deadline - now()) <= 0:
-                    raise NotSentTimeout(f"{label} was not called: its caller's time is up")
-                return await call(left, self._monitor, resend, convert, local)
-        except RemoteError as error:
-            if known is not None and (own := declared.rebuild(error, known.raises)) is not None:
-                raise own from error
-            raise
+    def _call(self, session: Session, caller: Caller, request: "_Request") -> Awaitable[Any]:
+        known, rpc_format = request.known, caller.rpc_format
+        destination = rpc_format.request_destination
+        call = partial(
+            caller.call,
+            destination,
+            partial(self._message, session, rpc_format, destination.exchange, request),
+            self._service,
+            f"{self._key}.{request.name}",
+            self._monitor,
+            _may_resend(rpc_format, known),
+            _json.unchecked if known is None else known.signature.result_converter,
+        )
+        calling = call(self._timeout) if request.parent is None else self._nested(call, request)
+        return declared.raising(known.raises, calling) if known and known.raises else calling
+
+    async def _nested(self, call: Callable[..., Awaitable[Any]], request: "_Request") -> Any:
+        """From a handler, and so within its deadline."""
+        parent, pipeline, now = request.parent, request.pipeline, asyncio.get_running_loop().time
+        deadline = min(now() + self._timeout, pipeline.deadline_of(parent))
+        is_own = getattr(pipeline, "service_name", None) == self._service
+        async with (
+            pipeline.self_calls.route(parent, self._key) if is_own else nullcontext() as local
+        ):
+            if (left := deadline - now()) <= 0:
+                raise NotSentTimeout(f"{request.name} was not called: its caller's time is up")
+            return await call(left, local)
 
     @overload
     async def cast(self, method: str, /, **arguments: Any) -> None: ...
@@ -233,7 +238,7 @@ class Client:
         request = _Request(*self._resolve(method, args, kwargs), self._context or {})
         parent = current.handled.get()
         if parent is not None and parent.pipeline and parent.pipeline.session is session:
-            request.parent = parent
+            request.parent, request.pipeline = parent, parent.pipeline
             if self._context is None:
                 request.context = wire.context_fields(parent.pipeline.request_context_of(parent))
         return request
@@ -292,6 +297,7 @@ class _Request:
     context: dict[str, Any]  # as fields of the message
     headers: dict[str, Any] | None = None
     parent: Any = None  # the job whose handler makes it
+    pipeline: Any = None  # which runs that
 
 
 def _may_resend(rpc_format: RpcFormat, known: Method | None) -> bool:

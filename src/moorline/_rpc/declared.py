@@ -5,7 +5,7 @@ anything imported or built.
 """
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from contextlib import suppress
 from functools import cache
 from typing import Any, ClassVar, get_origin, get_type_hints
@@ -47,7 +47,16 @@ def describe(error: BaseException, declared: Declared) -> dict[str, Any] | None:
     return {"class": kind.__name__, "fields": plain, "args": args}
 
 
-def rebuild(remote: RemoteError, declared: Declared) -> Exception | None:
+async def raising(declared: Declared, calling: Awaitable[Any]) -> Any:
+    try:
+        return await calling
+    except RemoteError as error:
+        if (own := _rebuild(error, declared)) is not None:
+            raise own from error
+        raise
+
+
+def _rebuild(remote: RemoteError, declared: Declared) -> Exception | None:
     """Without its ``__init__``, whose arguments are not known. None if it does not fit."""
     match remote._fields.get(KEY):
         case {"class": str(name), "fields": dict(fields), "args": list(args)}:

@@ -155,9 +155,6 @@ class RpcServer(Pipeline[RequestJob], RequestReceiver):
             hooks.tracer.received(delivery, queue.source, None)
         self.deliver(queue, delivery)
 
-    def _timeout_of(self, job: RequestJob) -> float | None:
-        return job.method.timeout
-
     def _must_outlast(self, job: RequestJob) -> bool:
         """The retry of a cast would wait in another slot for its claim."""
         return job.request.call_id is None and self._worker.inbox is not None
