@@ -1,28 +1,33 @@
 """What a handler can know about the message that it is handling."""
 
 import time
-from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
+
+import msgspec
 
 if TYPE_CHECKING:
     from moorline._app.bus import Bus
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
-class Context:
+class Context(msgspec.Struct, frozen=True, kw_only=True):
     """A handler gets one by annotating any parameter with this class."""
 
     id: str | None  # the same on every copy of a message; None if its publisher set none
     kind: Literal["call", "cast", "broadcast", "event"] = "event"
     name: str  # of the event or the method
-    bus: "Bus" = field(repr=False)
-    headers: dict[str, Any] = field(default_factory=dict, repr=False)
-    request_context: dict[str, Any] = field(default_factory=dict, repr=False)  # may hold tokens
-    properties: dict[str, Any] = field(default_factory=dict, repr=False)  # from a foreign queue
+    bus: "Bus"
+    headers: dict[str, Any] = msgspec.field(default_factory=dict)
+    request_context: dict[str, Any] = msgspec.field(default_factory=dict)
+    properties: dict[str, Any] = msgspec.field(default_factory=dict)  # from a foreign queue
     key: str | None = None
     attempt: int = 1  # counts an event's failures, not its redeliveries
     redelivered: bool = False  # this attempt may have been started before
     deadline: float | None = None  # the caller's or the time limit, as time.monotonic() counts
+
+    def __repr__(self) -> str:
+        """Without the headers and the request context, which may hold tokens."""
+        shown = "id", "kind", "name", "key", "attempt", "redelivered", "deadline"
+        return f"Context({', '.join(f'{name}={getattr(self, name)!r}' for name in shown)})"
 
     @property
     def time_left(self) -> float | None:
