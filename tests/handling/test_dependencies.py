@@ -178,6 +178,37 @@ async def test_a_test_overrides_a_dependency_of_a_running_worker_for_a_while(bus
         assert await bus.client("s").call(m) == "real"
 
 
+async def refuses():
+    raise PermissionError
+
+
+class Guard:
+    def __call__(self):
+        raise PermissionError
+        yield
+
+
+@pytest.mark.parametrize("guard", [Guard(), lambda: refuses(), lambda: Guard()()])
+async def test_a_guard_of_any_shape_runs_or_is_refused(bus, service, guard):
+    @service.method
+    async def m(_: None = Depends(guard)): ...
+
+    async with bus.serve(service):
+        with pytest.raises(moorline.RemoteError, match=r"PermissionError|returns a generator"):
+            await bus.client("s").call(m)
+
+
+async def test_a_replacement_that_cannot_work_is_named_at_once(bus, service):
+    @service.method
+    async def m(it: dict = Depends(dict)): ...
+
+    with pytest.raises(moorline.ConfigError, match="nothing gives"), service.override(dict, needy):
+        pass
+    async with bus.serve(service):
+        with service.override(dict, egg), pytest.raises(moorline.RemoteError, match="cycle"):
+            await bus.client("s").call(m)
+
+
 def chicken(egg: "Annotated[int, Depends(egg)]"): ...
 def egg(chicken: "Annotated[int, Depends(chicken)]"): ...
 def needy(order_id: int): ...

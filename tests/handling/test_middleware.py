@@ -3,7 +3,7 @@
 import asyncio
 import contextvars
 import threading
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
 import sqlalchemy as sa
@@ -226,9 +226,64 @@ async def test_a_send_can_be_tried_again_only_if_it_was_not_sent(bus, service):
 
     service.method(of_kind("async", lambda n: ran.append(n) or 1 // n), name="m")
     assert await bus.client("s").call("m", n=1) == 1
-    with pytest.raises(moorline.ConfigError, match="can be called once"):
+    with pytest.raises(moorline.ConfigError, match="only if nothing was sent"):
         await bus.client("s").call("m", n=0)
     assert ran == [1, 0]
+
+
+async def test_not_sent_from_a_middleware_after_the_send_is_neither_repeated_nor_believed(
+    bus, service
+):
+    @bus.middleware
+    async def audit(send, call_next):
+        await call_next()
+        raise moorline.NotSent("the audit event")
+
+    service.method(of_kind("async", (ran := []).append), name="m")
+    async with bus.serve(service):
+        with pytest.raises(moorline.OutcomeUnknown, match="the audit event"):
+            await bus.client("s").call("m")
+    assert ran == [0]
+
+
+async def forgets_await(subject, call_next):
+    return call_next()
+
+
+async def skips(send, call_next): ...
+
+
+async def swallows(send, call_next):
+    with suppress(moorline.NotSent):
+        await call_next()
+
+
+async def dawdles(send, call_next):
+    await asyncio.sleep(100)
+
+
+@pytest.mark.parametrize(
+    ("middleware", "error"),
+    [
+        (forgets_await, moorline.ConfigError),
+        (skips, moorline.NotSent),
+        (swallows, moorline.Undeliverable),
+        (dawdles, moorline.NotSentTimeout),
+    ],
+)
+async def test_no_middleware_makes_a_success_of_what_was_not_confirmed(bus, middleware, error):
+    bus.middleware(middleware)
+    with pytest.raises(error):
+        await bus.publish("e", require_subscriber=True, timeout=0.1 if middleware is dawdles else 5)
+
+
+async def test_a_missing_await_does_not_acknowledge_an_event(bus, service):
+    service.middleware(forgets_await)
+    service.on("e", name="h", retry=moorline.Retry(attempts=1))(of_kind("async", print))
+    async with bus.serve(service):
+        await bus.publish("e", 1)
+        [letter] = await waiting_dead(bus, "s", 1)
+    assert "lacks an await" in letter.error
 
 
 def yielding(context, call_next):

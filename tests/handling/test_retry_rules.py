@@ -46,6 +46,7 @@ def attempts(runs):
         ({"on": [OSError]}, [TimeoutError(), ValueError()], "ValueError"),
         ({"on": [OSError], "never": [PermissionError]}, [OSError(), PermissionError()], "Perm"),
         ({}, [OSError(), GiveUp("the card was stolen")], "the card was stolen"),
+        ({}, [OSError(), ExceptionGroup("of tasks", [GiveUp()])], "of tasks"),
         ({"attempts": 2}, [OSError(), OSError("again")], "again"),
     ],
 )

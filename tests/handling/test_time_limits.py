@@ -118,6 +118,7 @@ async def test_a_stuck_thread_is_not_overlapped_where_that_was_promised(
             for n in (1, 1 if guard == "inbox" else 2):
                 await bus.publish("e", n, id=str(n), key="k")
             await eventually(lambda: logged(caplog, "keeps its slot until it ends"))
+            await eventually(lambda: "holds up other work" in str(bus.health()))
             assert ran == [1]
             release.set()
             await eventually(lambda: len(ran) + bus.health().counters.duplicates == 2)
@@ -134,3 +135,19 @@ async def test_a_thread_that_is_still_stuck_at_the_stop_has_used_its_attempt(bus
         await eventually(lambda: logged(caplog, "keeps its slot until it ends"))
     [letter] = await bus.dead_letters("s").list()
     assert "ran past its timeout" in letter.error
+
+
+async def test_nothing_async_starts_after_a_limit_that_fell_in_a_thread(bus, release, caplog):
+    service, started = moorline.Service("s"), []
+
+    async def later(_: bool = moorline.Depends(lambda: release.wait())):
+        started.append(1)
+
+    @service.method(timeout=0.05)
+    async def m(_: None = moorline.Depends(later)): ...
+
+    async with bus.serve(service):
+        with pytest.raises(moorline.OutcomeUnknown):
+            await bus.client("s").call(m)
+        release.set()
+    assert (started, len(logged(caplog, "failed on request"))) == ([], 1)

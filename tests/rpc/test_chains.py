@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from contextlib import suppress
 
 import pytest
 
@@ -147,3 +148,50 @@ async def test_a_method_that_calls_itself_for_ever_is_stopped(bus):
     async with bus.serve(service):
         with pytest.raises(moorline.RemoteError, match="has called itself 32 deep"):
             await bus.client("s").call(m)
+
+
+async def test_changes_to_the_request_context_are_passed_on(bus, service, seen):
+    @service.method
+    async def m(context: moorline.Context):
+        context.request_context["user"] = context.request_context.pop("token").upper()
+        await context.bus.client("down").call("note")
+
+    async with bus.serve(service):
+        await bus.client("s", context={"token": "t"}).call(m)
+    assert seen["call"][0] == {"user": "T"}
+
+
+async def test_a_worker_that_is_stopping_still_answers_its_own_calls(bus, service):
+    gate, results = Gate(), []
+    service.method(lambda: 1, name="one")
+
+    @service.method
+    @service.on("e")
+    async def outer(context: moorline.Context):
+        await gate.wait()
+        results.append(await context.bus.client("s").call("one"))
+
+    async with bus.serve(service) as worker:
+        await asyncio.gather(bus.publish("e"), bus.client("s").cast("outer"))
+        await gate.reached(2)
+        stopping = asyncio.ensure_future(worker.stop())
+        await eventually(lambda: "stopping" in str(bus.health()))
+        gate.open()
+        await stopping
+    assert results == [1, 1]
+
+
+async def test_calls_that_it_gives_up_on_do_not_pile_up_in_its_slot(bus):
+    service, gate = moorline.Service("s", concurrency=1), Gate()
+    service.method(gate.wait)
+
+    @service.method
+    async def m(context: moorline.Context):
+        for _ in range(3):
+            with suppress(TimeoutError):
+                await context.bus.client("s", timeout=0.2).call("wait")
+        gate.open()
+
+    async with bus.serve(service):
+        await bus.client("s").call(m)
+    assert len(gate.arrived) == 1

@@ -103,6 +103,25 @@ async def test_an_undeclared_exception_is_logged_as_an_error_with_its_traceback(
     assert record.exc_info[0] is ZeroDivisionError
 
 
+async def test_classes_of_one_name_in_two_others_are_told_apart(bus):
+    class User:
+        class DoesNotExist(Exception): ...
+
+    class Group:
+        class DoesNotExist(Exception): ...
+
+    got = await raised(bus, Group.DoesNotExist(), [User.DoesNotExist, Group.DoesNotExist])
+    assert type(got) is Group.DoesNotExist
+
+
+async def test_neither_a_declared_base_class_nor_a_failed_clean_up_hides_an_unknown_outcome(bus):
+    doubt, later = moorline.OutcomeUnknownTimeout("below"), KeyError()
+    later.__context__ = doubt
+    for error in (doubt, later):
+        assert isinstance(await raised(bus, error, [OSError]), moorline.OutcomeUnknown)
+    assert type(await raised(bus, later, [KeyError])) is KeyError
+
+
 async def test_a_cast_that_raises_a_declared_exception_is_still_kept(bus):
     service = moorline.Service("s")
 
@@ -117,7 +136,13 @@ async def test_a_cast_that_raises_a_declared_exception_is_still_kept(bus):
 
 
 @pytest.mark.parametrize(
-    "wrong", [["KeyError"], [KeyError()], [KeyError, type("KeyError", (Exception,), {})]]
+    "wrong",
+    [
+        ["KeyError"],
+        [KeyError()],
+        [moorline.NotSent],
+        [KeyError, type("KeyError", (Exception,), {})],
+    ],
 )
 def test_raises_takes_classes_that_a_caller_can_tell_apart(wrong):
     with pytest.raises(moorline.ConfigError, match="raises"):

@@ -116,7 +116,7 @@ class Bus:
         if self._sends.middlewares:
             shown = Send("publish", topology.EXCHANGE.name, name, dict(headers or ()))
             publish = partial(self._publish, session, timeout, require_subscriber, priority)
-            await self._sends.run_on(message, shown, publish)
+            await self._sends.run_on(message, shown, publish, self._timeout(timeout))
         else:
             await self._publish(session, timeout, require_subscriber, priority, message)
         return str(message.message_id)
@@ -154,14 +154,14 @@ class Bus:
         name = options.get("name") or options.get("routing_key") or to
         options["id"] = options.get("id") or new_id()
 
-        def as_changed(shown: Send) -> Awaitable[str]:
+        def as_changed(shown: Send, left: float) -> Awaitable[str]:
             return self._send(
-                payload, timeout, require_subscriber, options | {"headers": shown.headers}
+                payload, left, require_subscriber, options | {"headers": shown.headers}
             )
 
-        return await self._sends.run(
-            Send("send", to, name, dict(options.get("headers") or ())), as_changed
-        )
+        shown = Send("send", to, name, dict(options.get("headers") or ()))
+        await self._sends.run(shown, as_changed, self._timeout(timeout))
+        return str(options["id"])
 
     async def _send(
         self,

@@ -27,6 +27,7 @@ from moorline._handling.pipeline import Pipeline, WorkerContext
 from moorline._handling.presence import Presence
 from moorline._handling.quarantine import Quarantine
 from moorline._handling.runner import HandlerRunner
+from moorline._handling.self_calls import SelfCalls
 from moorline._handling.service import Service
 from moorline._rpc.format import RpcFormat, routing_key
 from moorline._rpc.server import RpcServer
@@ -84,9 +85,10 @@ class Worker:
         self._grace = grace and seconds("grace", grace)
         self._pipelines: list[Pipeline[Any]] = []
         self._task: asyncio.Task[BaseException | None] | None = None
+        self._self_calls = SelfCalls(service)
         self._serving = False
         self._asked_to_stop = asyncio.Event()
-        self._stuck = asyncio.Event()  # every slot of a queue has a handler past its time limit
+        self._stuck = asyncio.Event()  # handlers past their time limit hold up a queue
 
     @property
     def stopped(self) -> bool:
@@ -189,6 +191,7 @@ class Worker:
             make_context,
             chains,
             self._stuck.set,
+            self._self_calls,
         )
 
     async def _subscribe(self, worker: WorkerContext, stack: AsyncExitStack) -> None:
@@ -252,7 +255,7 @@ class Worker:
 
     async def _drain(self) -> None:
         now = self._session.loop.time
-        deadline = now() + self._grace
+        deadline, self._self_calls.is_draining = now() + self._grace, True
         try:
             for pipeline in self._pipelines:
                 pipeline.scheduler.pause()
@@ -269,7 +272,7 @@ class Worker:
         finally:
             if unfinished := self._handlers():
                 log.warning(
-                    "%s stops with %d handlers unfinished; their messages go back to the broker",
+                    "%s stops with %d handlers unfinished; what is unsettled is redelivered",
                     *(self.service.name, len(unfinished)),
                 )
                 self._runner.aborting = True

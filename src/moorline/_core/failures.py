@@ -44,3 +44,8 @@ def traceback_of(error: BaseException) -> str:
     except Exception:  # from an attribute of its own, such as __notes__
         lines = traceback.format_tb(error.__traceback__)
     return clip(_without_inputs("".join(lines)), _TRACEBACK_LIMIT)
+
+
+def class_name(kind: type) -> str:
+    """With the classes around it, as in ``User.DoesNotExist``."""
+    return kind.__qualname__.rpartition("<locals>.")[2]

@@ -148,9 +148,6 @@ class EventProcessor(Pipeline[EventJob]):
     async def stop(self) -> None:
         await self._delayer.stop()
 
-    def request_context_of(self, job: EventJob) -> dict[str, Any]:
-        return job.event.request_context
-
     def drop_lost(self) -> None:
         self.scheduler.take_waiting(lambda job: not job.delivery.live)
 

@@ -1,6 +1,7 @@
 """What runs for a message once it is to run: middleware, dependencies, and then the handler."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from moorline._errors import ConfigError
@@ -41,7 +42,10 @@ class Chain:
 
     def step(self) -> Step[Invocation]:
         if self._overrides is not self._service.overrides:
-            self._compose()
+            try:
+                self._compose()
+            except ConfigError as error:  # a test's mistake, which is to fail the message
+                return Step(partial(_raise, error), self._step.is_async)
         return self._step
 
     def in_transaction(self, job: Invocation, db: object) -> Any:
@@ -63,6 +67,10 @@ class Chain:
         else:
             step = middleware.around(step, service.middlewares)
         self._step, self._overrides = step, service.overrides
+
+
+def _raise(error: Exception, job: Invocation) -> None:
+    raise error
 
 
 def _note(next: Callable[[Invocation], Any], job: Invocation) -> Any:

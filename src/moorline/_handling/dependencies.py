@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from contextlib import asynccontextmanager, contextmanager
 from functools import partial
+from types import AsyncGeneratorType, CoroutineType, GeneratorType
 from typing import Any
 
 from moorline._errors import ConfigError
@@ -42,7 +43,10 @@ def resolve(
 def around(handler: Signature, providers: Mapping[Function, Signature]) -> Step[Invocation]:
     step = Step(partial(_call, handler), handler.runs_on_loop)
     for function, provider in reversed(list(providers.items())):
-        make, inner = provider.function, inspect.unwrap(provider.function)
+        make = provider.function
+        if not (inspect.isroutine(make) or isinstance(make, type | partial)):
+            make = make.__call__  # type: ignore[operator]
+        inner = inspect.unwrap(make)
         if inspect.isasyncgenfunction(inner):
             make = asynccontextmanager(make) if inspect.isasyncgenfunction(make) else make
             step = step.within(partial(_enter_async, function, provider, make), True)
@@ -67,15 +71,24 @@ def _supplies(signature: Signature, job: Invocation) -> dict[str, Any]:
 
 def _call(handler: Signature, job: Invocation) -> Any:
     if job.overdue:
-        raise TimeoutError("its time was up before it could start")
+        raise job.overdue
     result = handler.function(**job.arguments, **_supplies(handler, job))
     if not handler.runs_on_loop and inspect.isawaitable(result):  # behind a plain decorator
-        return job.bridge.on_loop(lambda: result)
+        return job.bridge.on_loop(partial(_same, result))
     return result
 
 
+def _same(value: Any) -> Any:
+    return value
+
+
 def _provide(function: Function, provider: Signature, next: Next, job: Invocation) -> Any:
-    job.provided[function] = provider.function(**_supplies(provider, job))
+    made = provider.function(**_supplies(provider, job))
+    if isinstance(made, GeneratorType | AsyncGeneratorType):
+        raise ConfigError(f"the dependency {provider.name} returns a generator: it must be one")
+    if isinstance(made, CoroutineType):  # behind a lambda or a plain decorator
+        made = job.bridge.on_loop(partial(_same, made))
+    job.provided[function] = made
     return next(job)
 
 

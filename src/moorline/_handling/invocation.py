@@ -14,7 +14,7 @@ from moorline._transport.interface import Delivery
 class Invocation(Job):
     __slots__ = (
         *("__weakref__", "arguments", "bridge", "context", "handler", "has_failed", "is_settled"),
-        *("limit", "overdue", "pipeline", "provided"),
+        *("is_stuck", "limit", "overdue", "pipeline", "provided"),
     )
 
     arguments: dict[str, Any]
@@ -29,6 +29,7 @@ class Invocation(Job):
         super().__init__(delivery)
         self.limit = math.inf  # when its time is up, on the loop's clock
         self.overdue: TimeoutError | None = None  # once it has run past that
+        self.is_stuck = False  # it has gone on for as long again, and holds up others
         self.is_settled = False  # although it is still running
         self.pipeline: Any = None  # while it runs
 

@@ -1,12 +1,14 @@
 """Users' functions around a handler or a send."""
 
+import asyncio
 import inspect
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from types import CoroutineType
 from typing import Any, Protocol, TypeVar
 
-from moorline._errors import ConfigError, NotSent
+from moorline._errors import ConfigError
 from moorline._threads.nesting import Bridged, Step
 
 
@@ -39,11 +41,13 @@ def is_async(function: Callable[..., Any]) -> bool:
     return any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
 
 
-def around(inner: Step[C], middleware: Sequence[Middleware], *, is_send: bool = False) -> Step[C]:
+def around(
+    inner: Step[C], middleware: Sequence[Middleware], *, may_repeat: bool = False
+) -> Step[C]:
     """The first is the outermost."""
     for each in reversed(middleware):
         stage = _await if each.is_async else _call
-        inner = inner.within(partial(stage, each.function, is_send), each.is_async)
+        inner = inner.within(partial(stage, each.function, may_repeat), each.is_async)
     return inner
 
 
@@ -51,8 +55,15 @@ def _once() -> ConfigError:
     return ConfigError("call_next() can be called once, and only until its middleware returns")
 
 
+def _finished(result: object) -> object:
+    if isinstance(result, CoroutineType | asyncio.Future):
+        result.close() if isinstance(result, CoroutineType) else result.cancel()
+        raise ConfigError("a middleware returned something to await: it lacks an await or an async")
+    return result
+
+
 async def _await(
-    function: Callable[..., Awaitable[Any]], is_send: bool, next: Callable[[C], Any], call: C
+    function: Callable[..., Awaitable[Any]], may_repeat: bool, next: Callable[[C], Any], call: C
 ) -> Any:
     may_call = True
 
@@ -60,37 +71,26 @@ async def _await(
         nonlocal may_call
         if not may_call:
             raise _once()
-        may_call = False
-        try:
-            return await next(call)
-        except NotSent:
-            may_call = is_send
-            raise
+        may_call = may_repeat
+        return await next(call)
 
     try:
-        return await function(call.subject, call_next)
+        return _finished(await function(call.subject, call_next))
     finally:
         may_call = False
 
 
-def _call(function: Callable[..., Any], is_send: bool, next: Callable[[C], Any], call: C) -> Any:
+def _call(function: Callable[..., Any], may_repeat: bool, next: Callable[[C], Any], call: C) -> Any:
     may_call = True
 
     def call_next() -> Any:
         nonlocal may_call
         if not may_call:
             raise _once()
-        may_call = False
-        try:
-            return next(call)
-        except NotSent:
-            may_call = is_send
-            raise
+        may_call = may_repeat
+        return next(call)
 
     try:
-        result = function(call.subject, call_next)
-        if inspect.isawaitable(result):
-            raise ConfigError("an async middleware needs an async decorator around it, or none")
-        return result
+        return _finished(function(call.subject, call_next))
     finally:
         may_call = False

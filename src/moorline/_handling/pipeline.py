@@ -7,15 +7,17 @@ given the outcome that the middleware made, and within the inbox's transaction, 
 can use that. A subclass says how its kind of message is bound and settled.
 """
 
-import asyncio
 import logging
 import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, TypeVar
+
+from msgspec.structs import force_setattr
 
 from moorline._broker import hooks
 from moorline._broker.session import Session
@@ -29,6 +31,7 @@ from moorline._handling.once import ClaimSpec, InboxProtocol, NotRun, Work
 from moorline._handling.presence import Presence
 from moorline._handling.runner import HandlerRunner, NotStarted
 from moorline._handling.scheduler import Scheduler
+from moorline._handling.self_calls import Local, SelfCalls
 from moorline._handling.signature import Signature
 from moorline._threads.pool import Result
 
@@ -48,6 +51,7 @@ class WorkerContext:
     make_context: Callable[..., Context]  # from all fields but the bus
     chains: Mapping[Signature, Chain]
     on_stuck: Callable[[], None]
+    self_calls: SelfCalls
 
 
 J = TypeVar("J", bound=Invocation)
@@ -66,6 +70,8 @@ class TimeLimit(TimeoutError):
 class Pipeline(ABC, Generic[J]):
     """``handlers`` has the name by which each is known in traces."""
 
+    serves_calls = False
+
     def __init__(
         self, worker: WorkerContext, queue: str, concurrency: int, handlers: Mapping[Signature, str]
     ) -> None:
@@ -82,6 +88,8 @@ class Pipeline(ABC, Generic[J]):
     @property
     def trouble(self) -> str | None:
         now = self._loop.time()
+        if stuck := next((job for job in self.scheduler.running if job.is_stuck), None):
+            return f"{stuck.overdue}, and holds up other work of {self._queue!r}"
         if self.scheduler.is_full_of(lambda job: self.deadline_of(job) + _CLEAN_UP <= now):
             return f"every slot of {self._queue!r} has a handler that is past its deadline"
         return None
@@ -90,8 +98,13 @@ class Pipeline(ABC, Generic[J]):
         """On the loop's clock."""
         return job.limit
 
-    @abstractmethod
-    def request_context_of(self, job: J) -> dict[str, Any]: ...
+    def request_context_of(self, job: J) -> dict[str, Any]:
+        """As its middleware and its handler have left it."""
+        return (getattr(job, "context", None) or self._context(job)).request_context
+
+    def route(self, job: J, service: str, queue: str) -> AbstractAsyncContextManager[Local | None]:
+        """For a call that its handler makes."""
+        return self._worker.self_calls.route(job, service, queue, self.serves_calls)
 
     @abstractmethod
     def drop_lost(self) -> None:
@@ -156,7 +169,7 @@ class Pipeline(ABC, Generic[J]):
         """A test has skipped so much of its time."""
         job.limit -= seconds
         if (context := getattr(job, "context", None)) and context.deadline is not None:
-            object.__setattr__(context, "deadline", context.deadline - seconds)
+            force_setattr(context, "deadline", context.deadline - seconds)
 
     def _submit(self, job: J) -> None:
         if job.suspect or self._bind(job):
@@ -201,7 +214,8 @@ class Pipeline(ABC, Generic[J]):
     async def _claim(self, job: J) -> Outcome:
         chain = self._worker.chains[job.handler]
         if (inbox := self._worker.inbox) is None:
-            return self._conclude(job, *await self._execute(chain, job, None))
+            result, error = await self._execute(chain, job, None)
+            return None if job.is_settled else self._conclude(job, result, error)
         return await inbox.once(
             Work(
                 self._claim_spec(job),
@@ -240,7 +254,9 @@ class Pipeline(ABC, Generic[J]):
 
         def interrupt() -> None:
             timers.append(self._loop.call_later(_CLEAN_UP, self._note_stuck, job))
-            job.overdue = exceeded
+            if self._must_outlast(job) or self._worker.chains[job.handler].transaction:
+                timers.append(self._loop.call_later(_CLEAN_UP + timeout, self._note_blocking, job))
+            job.overdue = job.bridge.refusal = exceeded
             self._interrupt(job)
 
         timers = [self.session.clock.call_later(timeout, interrupt)]
@@ -252,7 +268,7 @@ class Pipeline(ABC, Generic[J]):
         finally:
             for timer in timers:
                 timer.cancel()
-        if job.overdue and isinstance(error, asyncio.CancelledError):
+        if job.overdue and not isinstance(error, TimeLimit | Recovered | None):
             exceeded.__cause__, error = error, exceeded  # whose traceback shows where it was
         if (error is exceeded or job.is_settled) and hooks.tracer is not None:
             hooks.tracer.failed(exceeded)
@@ -270,6 +286,11 @@ class Pipeline(ABC, Generic[J]):
         now = self._loop.time()
         if self.scheduler.is_full_of(lambda each: each is job or each.limit + _CLEAN_UP <= now):
             self._worker.on_stuck()
+
+    def _note_blocking(self, job: J) -> None:
+        """What waits for its key, its claim or its transaction would wait for ever."""
+        job.is_stuck = True
+        self._worker.on_stuck()
 
     def _give_up_on(self, job: J, is_leaving: bool = False) -> None:
         if job.overdue and not job.is_settled and (is_leaving or not self._must_outlast(job)):

@@ -53,6 +53,8 @@ class Retry:
 
     def verdict(self, error: BaseException | None, attempt: int) -> "Again | None":
         """None if the message is to be dead-lettered."""
+        while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+            error = error.exceptions[0]  # as from a task group
         if isinstance(error, RetryLater):
             return Again(error.delay, attempt, is_regular=False)
         wanted = error is None or self.on is None or isinstance(error, tuple(self.on))

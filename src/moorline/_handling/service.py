@@ -11,9 +11,10 @@ from typing import Any, TypedDict, TypeVar, Unpack, overload
 
 from moorline._codecs import CodecLike, MessageCodec, lookup
 from moorline._core import versions
+from moorline._core.failures import class_name
 from moorline._core.numbers import seconds, whole_number
 from moorline._core.topics import check_name, check_pattern
-from moorline._errors import ConfigError
+from moorline._errors import ConfigError, MoorlineError
 from moorline._handling.middleware import Middleware
 from moorline._handling.retry import Retry, exception_classes
 from moorline._handling.signature import Signature
@@ -158,6 +159,7 @@ class Service:
         """For tests: meanwhile, ``replacement`` is called in place of the dependency."""
         if not callable(replacement):
             raise ConfigError("a dependency's replacement is a function, as in lambda: fake")
+        Signature(replacement, provides=True).check()
         before, self.overrides = self.overrides, {**self.overrides, dependency: replacement}
         try:
             yield
@@ -187,8 +189,10 @@ class Service:
         An ``idempotent`` one may, and in return no broker fault or worker crash fails its calls.
         """
         declared = exception_classes("raises", raises)
-        if len({each.__name__ for each in declared}) < len(set(declared)):
+        if len(set(map(class_name, declared))) < len(set(declared)):
             raise ConfigError("raises has two classes of one name, which a caller could not tell")
+        if any(issubclass(each, MoorlineError) for each in declared):
+            raise ConfigError("raises cannot have moorline's errors, which tell a caller what ran")
         if retry is not None and not (idempotent and isinstance(retry, Retry)):
             raise ConfigError("retry takes a moorline.Retry, and needs idempotent=True")
         limit = None if timeout is None else seconds("timeout", timeout)

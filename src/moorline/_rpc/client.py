@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import nullcontext
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Concatenate, ParamSpec, TypedDict, TypeVar, overload
@@ -16,6 +16,7 @@ from moorline._core.ids import new_id
 from moorline._core.numbers import seconds
 from moorline._core.topics import check_name
 from moorline._core.user_headers import header_table
+from moorline._core.waiting import at_most
 from moorline._errors import ConfigError, InvalidMessage, NotSentTimeout
 from moorline._handling import current
 from moorline._handling.context import Context
@@ -127,20 +128,21 @@ class Client:
             _may_resend(rpc_format, known),
             _json.unchecked if known is None else known.signature.result_converter,
         )
-        calling = call(self._timeout) if request.parent is None else self._nested(call, request)
+        calling = call(request.timeout) if request.parent is None else self._nested(call, request)
         return declared.raising(known.raises, calling) if known and known.raises else calling
 
     async def _nested(self, call: Callable[..., Awaitable[Any]], request: "_Request") -> Any:
         """From a handler, and so within its deadline."""
         parent, pipeline, now = request.parent, request.pipeline, asyncio.get_running_loop().time
-        deadline = min(now() + self._timeout, pipeline.deadline_of(parent))
-        is_own = getattr(pipeline, "service_name", None) == self._service
-        async with (
-            pipeline.self_calls.route(parent, self._key) if is_own else nullcontext() as local
-        ):
-            if (left := deadline - now()) <= 0:
+        deadline = min(now() + request.timeout, pipeline.deadline_of(parent))
+        route, calling = pipeline.route(parent, self._service, self._key), None
+        async with AsyncExitStack() as stack:
+            async with at_most(deadline - now()):
+                local = await stack.enter_async_context(route)
+                calling = call(left, local) if (left := deadline - now()) > 0 else None
+            if calling is None:
                 raise NotSentTimeout(f"{request.name} was not called: its caller's time is up")
-            return await call(left, local)
+            return await calling
 
     @overload
     async def cast(self, method: str, /, **arguments: Any) -> None: ...
@@ -191,14 +193,15 @@ class Client:
     async def _send(
         self, kind: Any, request: "_Request", send: Callable[["_Request"], Awaitable[Any]]
     ) -> Any:
-        def as_changed(shown: Send) -> Awaitable[Any]:
+        def as_changed(shown: Send, left: float) -> Awaitable[Any]:
+            request.timeout = left
             request.context = wire.context_fields(shown.request_context)
             request.headers = header_table(shown.headers, None)
             return send(request)
 
         context = _json.decode(_json.dumps(wire.context_of(request.context)), _json.MAX_DEPTH + 1)
         return await self._sends.run(
-            Send(kind, self._service, request.name, {}, context), as_changed
+            Send(kind, self._service, request.name, {}, context), as_changed, self._timeout
         )
 
     async def _send_one_way(
@@ -226,7 +229,7 @@ class Client:
             message.routing_key = ""
         resend = _may_resend(rpc_format, known)
         sending = session.send(
-            destination, message, self._timeout, mandatory=not everyone, resend=resend
+            destination, message, request.timeout, mandatory=not everyone, resend=resend
         )
         operation = "broadcast" if everyone else "cast"
         await hooks.traced(sending, message, operation, session.publishing, f"{self._key}.{name}")
@@ -235,7 +238,7 @@ class Client:
         self, session: Session, method: Target, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> "_Request":
         """From a running handler of the same bus, it takes on that one's context."""
-        request = _Request(*self._resolve(method, args, kwargs), self._context or {})
+        request = _Request(*self._resolve(method, args, kwargs), self._context or {}, self._timeout)
         parent = current.handled.get()
         if parent is not None and parent.pipeline and parent.pipeline.session is session:
             request.parent, request.pipeline = parent, parent.pipeline
@@ -295,6 +298,7 @@ class _Request:
     known: Method | None
     arguments: dict[str, Any]
     context: dict[str, Any]  # as fields of the message
+    timeout: float
     headers: dict[str, Any] | None = None
     parent: Any = None  # the job whose handler makes it
     pipeline: Any = None  # which runs that

@@ -44,7 +44,7 @@ def describe(error: BaseException, declared: Declared) -> dict[str, Any] | None:
     args = [failures.message_of(error)]
     with suppress(NotSent):
         args = found if (found := _plain(error.args)) == list(error.args) else args
-    return {"class": kind.__name__, "fields": plain, "args": args}
+    return {"class": failures.class_name(kind), "fields": plain, "args": args}
 
 
 async def raising(declared: Declared, calling: Awaitable[Any]) -> Any:
@@ -60,7 +60,7 @@ def _rebuild(remote: RemoteError, declared: Declared) -> Exception | None:
     """Without its ``__init__``, whose arguments are not known. None if it does not fit."""
     match remote._fields.get(KEY):
         case {"class": str(name), "fields": dict(fields), "args": list(args)}:
-            for kind in (each for each in declared if each.__name__ == name):
+            for kind in (each for each in declared if failures.class_name(each) == name):
                 with suppress(_json.Malformed, AttributeError, TypeError):
                     return _built(kind, fields, args)
     return None
@@ -73,6 +73,7 @@ def _built(kind: Any, fields: dict[str, Any], args: list[Any]) -> Exception:
     for name, value in fields.items():
         if name in converters or not (name.startswith("_") or hasattr(kind, name)):
             object.__setattr__(error, name, converters.get(name, _json.unchecked)(value))
+    str(error)  # which may need an attribute that is not sent
     return error
 
 

@@ -81,22 +81,31 @@ def bad_result(method: str, error: object) -> RemoteError:
 def failure(method: Method, error: BaseException, is_call: bool) -> RemoteError:
     """What its caller, or its dead letter, is told of a method's exception."""
     described = remote(error)
+    if is_call and (doubt := doubt_in(error, deep=not isinstance(error, method.raises))):
+        return outcome_unknown(f"in {method.name}: {failures.message_of(doubt)}")
     try:
         if (fields := declared.describe(error, method.raises)) is not None:
             described._fields[declared.KEY] = fields
     except NotSent as unfit:
         log.error("%s cannot reach the caller as itself: %s", type(error).__name__, unfit)
-    else:
-        if is_call and fields is None and (doubt := _doubt_in(error)):
-            return outcome_unknown(f"in {method.name}: {failures.message_of(doubt)}")
     return described
 
 
-def _doubt_in(error: BaseException) -> BaseException | None:
-    """What leaves it unknown how far the method got, or how far its own calls did."""
-    if isinstance(error, BaseExceptionGroup):
-        return next(filter(None, map(_doubt_in, error.exceptions)), None)
-    return error if isinstance(error, OutcomeUnknown | TimeLimit) else None
+def doubt_in(error: BaseException, deep: bool = False) -> BaseException | None:
+    """What leaves it unknown how far the method got, or how far its own calls did.
+
+    ``deep`` also looks at what was being handled when it was raised, as in a failed clean-up.
+    """
+    pending, seen = [error], set()
+    while pending:
+        if isinstance(each := pending.pop(), OutcomeUnknown | TimeLimit):
+            return each
+        if id(each) not in seen:
+            seen.add(id(each))
+            pending += each.exceptions if isinstance(each, BaseExceptionGroup) else ()
+            if deep and each.__context__ and not each.__suppress_context__:
+                pending.append(each.__context__)
+    return None
 
 
 def remote(error: BaseException) -> RemoteError:

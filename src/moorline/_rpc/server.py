@@ -6,7 +6,6 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from moorline._broker import hooks
 from moorline._broker.queue_spec import QueueSpec
@@ -22,12 +21,12 @@ from moorline._handling.once import ClaimSpec, NotRun
 from moorline._handling.pipeline import Outcome, Pipeline, WorkerContext
 from moorline._handling.quarantine import Quarantine
 from moorline._handling.retry import GiveUp, Retry, RetryLater
+from moorline._handling.self_calls import LocalReceiver
 from moorline._handling.service import Service
 from moorline._rpc import dispatch, wire
 from moorline._rpc.admission import inbox_can_tell, is_repeated, sent_at
 from moorline._rpc.format import RpcFormat
 from moorline._rpc.receiver import RequestJob, RequestQueue, RequestReceiver
-from moorline._rpc.self_calls import LocalReceiver, SelfCalls
 from moorline._transport.interface import Delivery, Feature
 
 log = logging.getLogger("moorline")
@@ -39,6 +38,8 @@ _ABANDONED = "a worker died, or lost the inbox, while it held this request, and 
 
 
 class RpcServer(Pipeline[RequestJob], RequestReceiver):
+    serves_calls = True
+
     def __init__(self, service: Service, worker: WorkerContext, rpc_format: RpcFormat) -> None:
         dispatch.check_results(service)
         self._service = service
@@ -46,8 +47,6 @@ class RpcServer(Pipeline[RequestJob], RequestReceiver):
         handlers = {each.signature: each.name for each in self._methods}
         Pipeline.__init__(self, worker, service.name, service.limits.concurrency, handlers)
         RequestReceiver.__init__(self, worker.session, worker.acknowledger, rpc_format)
-        self.service_name, limits = service.name, service.limits
-        self.self_calls = SelfCalls(min(limits.concurrency, limits.prefetch_for(reads_ahead=False)))
 
     def consume(self, group: ConsumerGroup, quarantines: Mapping[str | None, Quarantine]) -> None:
         """``quarantines`` has one for the service's queue, and one for a ``server`` name's."""
@@ -66,9 +65,6 @@ class RpcServer(Pipeline[RequestJob], RequestReceiver):
 
     def deadline_of(self, job: RequestJob) -> float:
         return min(job.deadline, job.limit)
-
-    def request_context_of(self, job: RequestJob) -> dict[str, Any]:
-        return wire.context_of(job.request.fields)
 
     def drop_lost(self) -> None:
         """Keep, within a bound, what the broker has taken back and no other worker may run."""
@@ -110,7 +106,7 @@ class RpcServer(Pipeline[RequestJob], RequestReceiver):
         if source.queue == self._service.name and not stock_peers:
             queue.handoff = Handoff(self._session, self._acknowledger, presence, source.queue)
         if not source.private:
-            self.self_calls.deliver_to[source.queue] = partial(self._deliver_own, queue)
+            self._worker.self_calls.deliver_to[source.queue] = partial(self._deliver_own, queue)
             if not stock_peers:
                 queue.delayer = Delayer(self._session, self._acknowledger, *[source.queue] * 2)
         # Among stock servers a request is acknowledged as it starts, so some always wait.
@@ -251,7 +247,8 @@ class RpcServer(Pipeline[RequestJob], RequestReceiver):
         method, call_id, again = job.method, job.request.call_id, None
         if call_id is None and method.idempotent and job.queue.delayer is not None:
             again = (method.retry or _ONCE).verdict(error, attempt_of(job))
-        if isinstance(error, (*method.raises, GiveUp)) or (again and isinstance(error, RetryLater)):
+        is_expected = isinstance(error, (*method.raises, GiveUp)) and not dispatch.doubt_in(error)
+        if is_expected or (again and isinstance(error, RetryLater)):
             log.debug("%s raised %s", job.handler.name, type(error).__name__)
         else:
             level = logging.WARNING if again else logging.ERROR
@@ -269,7 +266,7 @@ class RpcServer(Pipeline[RequestJob], RequestReceiver):
             kind="call" if job.request.call_id else one_way,
             name=job.method.name,
             headers=header.users(job.delivery.message.headers),
-            request_context=self.request_context_of(job),
+            request_context=wire.context_of(job.request.fields),
             attempt=attempt_of(job),
             redelivered=job.method.idempotent and job.repeated,
             deadline=self._monotonic_deadline(job),

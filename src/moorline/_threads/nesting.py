@@ -19,7 +19,16 @@ from moorline._threads.pool import Result, ThreadPool
 class Bridge:
     """Between the loop and the thread of one chain."""
 
-    __slots__ = ("_inner", "_is_forced", "_jobs", "_loop", "_pool", "_wrap", "is_in_thread")
+    __slots__ = (
+        "_inner",
+        "_is_forced",
+        "_jobs",
+        "_loop",
+        "_pool",
+        "_wrap",
+        "is_in_thread",
+        "refusal",
+    )
 
     def __init__(
         self,
@@ -32,6 +41,7 @@ class Bridge:
         ``wrap`` calls the outermost plain function.
         """
         self.is_in_thread = False
+        self.refusal: BaseException | None = None  # raised in place of any further async function
         self._pool, self._is_forced, self._wrap = pool, is_forced, wrap
         self._loop = asyncio.get_running_loop()
         self._jobs: SimpleQueue[Callable[[], None] | Result] | None = None  # while its thread waits
@@ -52,6 +62,8 @@ class Bridge:
 
     def on_loop(self, function: Callable[[], Awaitable[Any]]) -> Any:
         """From its thread."""
+        if self.refusal is not None:
+            raise self.refusal
         outer, jobs = self._jobs, SimpleQueue[Callable[[], None] | Result]()
         self._jobs = jobs
         self._loop.call_soon_threadsafe(self._start, function, jobs)  # in this thread's context
