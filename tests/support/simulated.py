@@ -26,6 +26,11 @@ class Process:
                     connection.abort(Fault("killed"))
             self._life.cancel()
 
+    def is_alive(self):
+        """Of the life that it is in now."""
+        name = self._name
+        return lambda: name not in self._net.dead
+
     async def die(self):
         """For a handler to await."""
         self.kill()

@@ -56,6 +56,12 @@ def _of_methods(
 def _of_subscription(subscription: Subscription, postpones: bool) -> Iterator[Topology]:
     first = subscription.handlers[0]
     yield _timed(subscription.own, first.limits.consumer_timeout)
+    if first.partitions:
+        members = subscription.partitions.members
+        yield from (members.every.topology, members.short.topology)
+        yield from (
+            _timed(each, first.limits.consumer_timeout) for each in subscription.partitions.sources
+        )
     waits = sorted({wait for each in subscription.handlers for wait in each.retry.delays})
     yield Topology(queues=tuple(map(subscription.retry_queue, waits)))
     if subscription.foreign is not None:

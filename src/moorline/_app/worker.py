@@ -216,7 +216,7 @@ class Worker:
         if rpc_server:
             rpc_server.consume(consumers, quarantines)
         for processor in processors:
-            processor.consume(consumers)
+            await processor.consume(consumers)
         for quarantine in quarantines.values():
             if quarantine.deliver_to:
                 consumers.add(
@@ -302,8 +302,14 @@ class Worker:
 def _processor(
     subscription: Subscription, worker: WorkerContext, quarantine: Quarantine
 ) -> EventProcessor:
-    if not subscription.handlers[0].codec.is_for_tasks:
-        return EventProcessor(subscription, worker, quarantine)
-    from moorline._events.tasks import TaskProcessor  # only for those who use it
+    """Each kind is imported only by those who use it."""
+    first, kind = subscription.handlers[0], EventProcessor
+    if first.codec.is_for_tasks:
+        from moorline._events.tasks import OrderedTaskProcessor, TaskProcessor
 
-    return TaskProcessor(subscription, worker, quarantine)
+        kind = OrderedTaskProcessor if first.ordered else TaskProcessor
+    elif first.ordered:
+        from moorline._events.ordered import OrderedProcessor
+
+        kind = OrderedProcessor
+    return kind(subscription, worker, quarantine)

@@ -55,6 +55,7 @@ class Consumer:
         #: Entered while the consumer is cancelled.
         self.quiesce: Callable[[], AbstractAsyncContextManager[object]] = nullcontext
         self.is_awaited: Callable[[], bool] = lambda: True
+        self.resumes = False  # as after a loss, it consumes before it declares
         self.ended = False
         self.attached_at = -math.inf  # the last time
         self._reconciler, self._connector = reconciler, reconciler.connector
@@ -177,6 +178,9 @@ class Consumer:
                 await self._wanted.remove()
                 return
             self._trouble = str(fault) or "the broker does not answer"
+            if self.source.exclusive:
+                await self._give_up(connection, fault)
+                return
             self.on_lost()
             await self._wanted.detached()
             if isinstance(fault, NotFound | TimeoutError) and self.source.rename is not None:
@@ -187,6 +191,13 @@ class Consumer:
                 await self._wait_deleted(connection)
             await backoff.wait(lasted)
 
+    async def _give_up(self, connection: Connection | None, fault: Exception) -> None:
+        self.ended = True
+        self._started.set()
+        self.on_lost()
+        await self._wanted.remove()
+        await self._log_loss(connection, fault)
+
     async def _wait_deleted(self, connection: Connection) -> None:
         """RabbitMQ drops a connection that consumes a half-deleted quorum queue."""
         async with at_most(_DELETING, Fault):
@@ -195,7 +206,8 @@ class Consumer:
                 await asyncio.sleep(_DELETING_POLL)
 
     async def _attach(self, connection: Connection) -> Receiver:
-        again, renamed = self._started.is_set(), await self._wanted.hold_name(connection)
+        again = self._started.is_set() or self.resumes
+        renamed = await self._wanted.hold_name(connection)
         if again and connection.manages and not renamed:
             try:
                 receiver = await self._consume(connection)
@@ -237,7 +249,8 @@ class Consumer:
     def _due_priority(self, connection: Connection) -> int:
         source = self.source
         # A foreign queue's other consumers would starve, and it may go with its last consumer.
-        if source.stream or source.is_single_active or source.is_foreign or not connection.manages:
+        is_alone = source.stream or source.is_single_active or source.exclusive
+        if is_alone or source.is_foreign or not connection.manages:
             return 0
         return self._attachments if source.private else self._connector.liveness.priority
 
@@ -267,6 +280,7 @@ class Consumer:
             priority=priority,
             position=position,
             cancel_on_failover=self.source.cancel_on_failover,
+            exclusive=self.source.exclusive,
         )
         self._priority = priority
 

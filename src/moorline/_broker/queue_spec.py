@@ -14,6 +14,7 @@ class QueueSpec:
     topology: Topology
     private: bool = False  # no other consumer gets the messages that this one is meant to
     keep: bool = False  # a private queue is deleted or released on leaving, unless this is set
+    exclusive: bool = False  # workers take turns on it, so a consumer that is lost stays so
     stream: bool = False
     probe: bool = False  # as with a private queue, a passing consumer does no harm
     cancel_on_failover: bool = False  # a mirrored queue is to say when it has a new leader

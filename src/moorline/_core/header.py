@@ -84,6 +84,14 @@ def text(headers: Mapping[str, Any] | None, name: str) -> str | None:
     return value if isinstance(value, str) else None
 
 
+def key(headers: Mapping[str, Any] | None) -> str | None:
+    """Other languages' clients send text as bytes, and an id as a number."""
+    value = headers.get(KEY) if headers else None
+    if isinstance(value, bytes):
+        return value.decode(errors="surrogateescape")
+    return value if value is None or isinstance(value, str) else str(_plain(value))
+
+
 def number(headers: Mapping[str, Any] | None, name: str) -> int | None:
     value = headers.get(name) if headers else None
     return int(value) if isinstance(value, int) and value > 0 else None

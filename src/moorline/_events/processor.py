@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+import math
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache, partial
 from typing import Any
 
@@ -40,6 +42,7 @@ from moorline._handling.quarantine import (
 from moorline._handling.retry import GiveUp, Retry, RetryLater
 from moorline._handling.scheduler import Job
 from moorline._handling.service import EventHandler
+from moorline._handling.turn import Turn
 from moorline._transport.interface import Delivery, Message, Receiver
 
 log = logging.getLogger("moorline")
@@ -60,14 +63,33 @@ _IN_TRANSIT, _POLL = 0.5, 0.005
 
 
 class EventJob(Invocation):
-    __slots__ = ("copy_key", "error", "event", "name", "subscriber")
+    __slots__ = ("copy_key", "error", "event", "name", "refuse", "subscriber", "turn")
 
-    def __init__(self, delivery: Delivery, event: Contents, name: str, by: EventHandler) -> None:
+    def __init__(
+        self, delivery: Delivery, event: Contents, name: str, by: EventHandler, turn: Turn | None
+    ) -> None:
         super().__init__(delivery)
-        self.event, self.name = event, name
+        self.event, self.name, self.turn = event, name, turn
         self.subscriber, self.handler = by, by.signature
         self.copy_key: str | None = None  # if its publisher has sent it more than once
         self.error: BaseException | None = None
+        self.refuse: Callable[[], None] | None = None  # if this worker's code cannot run it
+
+    @property
+    def is_forgotten(self) -> bool:
+        return not hasattr(self, "arguments")
+
+    def forget_contents(self) -> None:
+        """They are read again when it runs."""
+        self.event.payload = self.event.reread = None
+        with suppress(AttributeError):
+            del self.arguments
+
+    def reset(self) -> None:
+        """For another attempt, which must not see what the last did to its payload."""
+        self.forget_contents()
+        self.error = self.overdue = None
+        self.limit, self.suspect = math.inf, False
 
     @property
     def message_id(self) -> str | None:
@@ -97,6 +119,8 @@ class EventProcessor(Pipeline[EventJob]):
         )
         self._suspect = SUSPECT_IN_ORDER if self._in_order else SUSPECT
         self._event_format = subscription.event_format
+        limit = worker.session.tuning.max_message_size
+        self._read = partial(self._event_format.read, max_size=limit, codec=first.codec)
         self._session = worker.session
         self._acknowledger = worker.acknowledger
         self._copies_handled = DedupCache(_COPIES_REMEMBERED)
@@ -109,7 +133,7 @@ class EventProcessor(Pipeline[EventJob]):
             worker.acknowledger.dead_lettering.add(own)
         quarantine.deliver_to[own] = lambda each: self.deliver(each, quarantined=True)
 
-    def consume(self, group: ConsumerGroup) -> None:
+    async def consume(self, group: ConsumerGroup) -> None:
         timeout = self._options.limits.consumer_timeout
         fill = _wait_full if self._in_order else None
         if (foreign := self._subscription.foreign) is not None:
@@ -118,7 +142,6 @@ class EventProcessor(Pipeline[EventJob]):
 
     def deliver(self, delivery: Delivery, quarantined: bool = False, foreign: bool = False) -> None:
         if delivery.redeliveries and (self._adopt(delivery) or self._was_finished(delivery)):
-            self._session.counters.duplicates += 1
             return
         message, own = delivery.message, self._subscription.own.queue
         marked = quarantined or message.headers
@@ -131,19 +154,9 @@ class EventProcessor(Pipeline[EventJob]):
         if returns is None and not uncounted and delivery.redeliveries >= self._suspect:
             self._quarantine.admit(Job(delivery), own)
             return
-        try:
-            limit = self._session.tuning.max_message_size
-            event = self._event_format.read(delivery, limit, self._options.codec)
-        except _json.Malformed as error:
-            self._malformed(Job(delivery), error)
-            return
-        name = self._event_format.name_of(message, event)
-        if (handler := self._handler_for(name)) is None:
-            self._pass_over(Job(delivery), name)
-            return
-        job = EventJob(delivery, event, name, handler)
-        job.suspect = bool(returns) or uncounted
-        self._submit(job)
+        if (job := self._job_for(delivery, None)) is not None:
+            job.suspect = bool(returns) or uncounted
+            self._submit(job)
 
     async def stop(self) -> None:
         await self._delayer.stop()
@@ -154,6 +167,19 @@ class EventProcessor(Pipeline[EventJob]):
     def hand_back_all(self) -> None:
         for job in sorted(self.scheduler.take_waiting(), key=lambda job: job.delivery.tag):
             job.delivery.receiver.requeue(job.delivery.tag)
+
+    def _job_for(self, delivery: Delivery, turn: Turn | None) -> EventJob | None:
+        """None if it is not to run here, and has been dealt with."""
+        try:
+            event = self._read(delivery)
+        except _json.Malformed as error:
+            self._malformed(Job(delivery), error)
+            return None
+        name = self._event_format.name_of(delivery.message, event)
+        if (handler := self._handler_for(name)) is None:
+            self._pass_over(EventJob(delivery, event, name, self._options, turn))
+            return None
+        return EventJob(delivery, event, name, handler, turn)
 
     def _find_handler(self, name: str) -> EventHandler | None:
         handlers = self._subscription.handlers
@@ -182,15 +208,13 @@ class EventProcessor(Pipeline[EventJob]):
 
     def _bind(self, job: EventJob) -> bool:
         try:
-            payload = self._binders[job.handler](job)
-            key = self._key(job.delivery, payload) if self._options.ordered else None
+            self._binders[job.handler](job)
         except _json.Malformed as error:  # it may fit in another version of the service
             self._decline(job, partial(self._malformed, job, error))
             return False
-        job.key = None if job.suspect else key  # a suspect holds up every key
         return True
 
-    def _decline(self, job: Job, refuse: Callable[[], None]) -> None:
+    def _decline(self, job: EventJob, refuse: Callable[[], None]) -> None:
         if self._options.single_active:  # no other worker would get it
             refuse()
         else:
@@ -202,17 +226,17 @@ class EventProcessor(Pipeline[EventJob]):
     def _dead_letter(self, job: Job, reason: str, traceback: str = "") -> None:
         self._acknowledger.dead_letter(job, self._subscription.queue, reason, traceback)
 
-    def _pass_over(self, job: Job, name: str) -> None:
+    def _pass_over(self, job: EventJob) -> None:
         """Another version of the service may want it. Its workers may be running, or come soon."""
         if not self._event_format.routes_by_name:
             self._acknowledger.ack(job.delivery)
         elif self._subscription.foreign is not None:
             taken = ", ".join(p for each in self._subscription.handlers for p in each.patterns)
-            reason = f"no handler takes {name!r}. Those of this queue take {taken}"
+            reason = f"no handler takes {job.name!r}. Those of this queue take {taken}"
             self._decline(job, partial(self._dead_letter, job, reason))
         else:
             reason = (
-                f"{name!r} matches no pattern of {self._options.signature.name}. If no worker "
+                f"{job.name!r} matches no pattern of {self._options.signature.name}. If no worker "
                 "wants it any more, remove the old binding, as moorline topology prune does"
             )
             self._decline(job, partial(self._failed, job, self._options.retry, None, reason))
@@ -221,42 +245,34 @@ class EventProcessor(Pipeline[EventJob]):
         """A handler that outlived its channel settles the redelivered copy, which need not run."""
         lost = [job for job in self.scheduler.running if not job.delivery.live]
         for job in lost:
-            if _identity(job.delivery.message) == _identity(copy.message):
+            if identity(job.delivery.message) == identity(copy.message):
                 job.delivery = copy
+                self._session.counters.duplicates += 1
                 return True
         return False
 
     def _was_finished(self, copy: Delivery) -> bool:
         """A handler that holds the GIL stops heartbeats, and ends before the loss is noticed."""
-        identity = _identity(copy.message) if self._finished_late else None
+        known_as = identity(copy.message) if self._finished_late else None
         for entry in self._finished_late:
-            if entry[1] == identity and entry[0].closed.done():
+            if entry[1] == known_as and entry[0].closed.done():
                 self._finished_late.remove(entry)
-                self._acknowledger.ack(copy)
+                self._acknowledger.drop_duplicate(copy)
                 return True
         return False
 
-    def _key(self, delivery: Delivery, payload: Any) -> Hashable:
-        ordered = self._options.ordered
-        if isinstance(ordered, bool):
-            return header.text(delivery.message.headers, header.KEY) if ordered else None
-        try:
-            hash(key := ordered(payload))
-        except Exception as error:
-            raise _json.Malformed(f"it has no usable key: {failures.summary_of(error)}") from None
-        return key
-
     def _begin(self, job: EventJob) -> bool:
+        return job.delivery.live and not self._is_copy(job)
+
+    def _is_copy(self, job: EventJob) -> bool:
+        """An outbox sends one event over and over while another subscriber's queue is full."""
         message, event = job.delivery.message, job.event
-        if not job.delivery.live:
-            return False
-        # An outbox sends one event over and over for as long as another subscriber's queue is full.
         if message.headers and event.id is not None and header.may_be_copy(message.headers):
             job.copy_key = f"{job.name} {event.source} {event.id} {hash(message.body)}"
             if self._copies_handled.get(job.copy_key) is not None:
                 self._acknowledger.drop_duplicate(job.delivery)
-                return False
-        return True
+                return True
+        return False
 
     def _context(self, job: EventJob) -> Context:
         message = job.delivery.message
@@ -266,7 +282,7 @@ class EventProcessor(Pipeline[EventJob]):
             headers=job.event.headers(message),
             request_context=job.event.request_context,
             properties=_properties(message) if self._subscription.foreign else {},
-            key=header.text(message.headers, header.KEY),
+            key=header.key(message.headers),
             attempt=attempt_of(job),
             redelivered=bool(job.delivery.redeliveries or header.may_be_copy(message.headers)),
             deadline=self._monotonic_deadline(job),
@@ -274,10 +290,10 @@ class EventProcessor(Pipeline[EventJob]):
 
     def _claim_spec(self, job: EventJob) -> ClaimSpec:
         id, scope = job.event.id, () if job.event.source is None else (job.event.source,)
-        identity = (
+        known_as = (
             None if id is None else repr((self._subscription.own.queue, job.name, id, *scope))
         )
-        return ClaimSpec(identity, True, lambda: job.delivery.live)
+        return ClaimSpec(known_as, True, lambda: job.delivery.live)
 
     def _conclude(self, job: EventJob, result: object, error: BaseException | None) -> bytes | None:
         if error is None:
@@ -309,7 +325,7 @@ class EventProcessor(Pipeline[EventJob]):
             # Without an id, an event that was acknowledged could be taken for another like it.
             slow = self._session.loop.time() > job.arrived + _SLOW and job.event.id is not None
             if slow or not delivery.live:
-                self._finished_late.append((delivery.receiver, _identity(delivery.message)))
+                self._finished_late.append((delivery.receiver, identity(delivery.message)))
             self._acknowledger.ack(delivery)
 
     def _failed(
@@ -341,7 +357,7 @@ async def _wait_full(consumer: Consumer) -> None:
             await asyncio.sleep(_POLL)
 
 
-def _identity(message: Message) -> object:
+def identity(message: Message) -> object:
     """Others' messages may have no id, or have it in a header, and differ in one property alone."""
     rest = repr(([getattr(message, name) for name in _PROPERTIES], header.users(message.headers)))
     return message.message_id, message.exchange, message.routing_key, hash(message.body), hash(rest)

@@ -7,6 +7,7 @@ from moorline._broker import declarations
 from moorline._broker.queue_spec import QueueSpec
 from moorline._errors import ConfigError
 from moorline._events.format import EventFormat, ForeignFormat
+from moorline._events.partitions import Partitions
 from moorline._handling.service import EventHandler, Service
 from moorline._transport.interface import Feature, Queue, Topology
 
@@ -30,6 +31,10 @@ class Subscription:
         """The one by which its users know it."""
         return (self.foreign or self.own).queue
 
+    @property
+    def partitions(self) -> Partitions:
+        return Partitions(self.service, self.handlers[0].name, self.handlers[0].partitions)
+
     def retry_queue(self, seconds: float) -> Queue:
         """One for each delay, since a queue expires only the message at its head."""
         milliseconds = max(1, round(seconds * 1000))
@@ -49,7 +54,8 @@ def subscriptions(service: Service, event_format: EventFormat) -> Iterator[Subsc
     for queue, handlers in service.consumers.items():
         name = f"moorline.requeued.{service.name}.{handlers[0].name}"
         own = _own(service.name, name, handlers, Topology())
-        foreign = QueueSpec(queue, Topology(queues=(Queue(queue, passive=True),)))
+        passive = Topology(queues=(Queue(queue, passive=True),))
+        foreign = QueueSpec(queue, passive, exclusive=own.exclusive)
         yield Subscription(service.name, handlers, ForeignFormat(), own, foreign)
 
 
@@ -60,5 +66,7 @@ def _own(service: str, name: str, handlers: Sequence[EventHandler], bound: Topol
         arguments["x-single-active-consumer"] = True
     retries = any(each.retry.attempts > 1 for each in handlers)
     needs = {Feature.DELAYS: "Subscribe with retry=Retry(attempts=1)"} if retries else {}
+    if is_ordered := bool(handlers[0].ordered):
+        needs[Feature.MANAGEMENT] = "In place of ordered, serve it in one worker with concurrency=1"
     queues = dead, declarations.quorum(name, arguments)
-    return QueueSpec(name, replace(bound, queues=queues, needs=needs))
+    return QueueSpec(name, replace(bound, queues=queues, needs=needs), exclusive=is_ordered)

@@ -9,6 +9,7 @@ from moorline import _json
 from moorline._broker.outgoing import Destination, OnStop, Outgoing
 from moorline._codecs import celery
 from moorline._errors import InvalidResult, MoorlineError, NotSent
+from moorline._events.ordered import OrderedProcessor
 from moorline._events.processor import EventJob, EventProcessor
 from moorline._handling.pipeline import Outcome
 from moorline._handling.scheduler import Job
@@ -109,3 +110,7 @@ class TaskProcessor(EventProcessor):
         # A client with another result backend names a queue too, which does not exist.
         result = Outgoing(celery.result_message(task, queue, body), deadline, done, mandatory=False)
         session.publisher(_RESULTS).submit(result)
+
+
+class OrderedTaskProcessor(TaskProcessor, OrderedProcessor):
+    pass

@@ -19,6 +19,7 @@ Fill = Callable[[Consumer], Awaitable[None]]
 class ConsumerGroup:
     def __init__(self, session: Session, acknowledger: Acknowledger) -> None:
         self.on_lost: Callable[[], None] = lambda: None
+        self.starts: list[Callable[[float], Awaitable[None]]] = []  # to wait for, with a timeout
         self._session = session
         self._acknowledger = acknowledger
         self._consumers: list[Consumer] = []
@@ -39,11 +40,12 @@ class ConsumerGroup:
         consumer = self._session.consume(source, receive, prefetch, consumer_timeout)
         consumer.on_lost, consumer.quiesce = self.on_lost, partial(self._quiesce, consumer, fill)
         self._consumers.append(consumer)
+        self.starts.append(partial(self._session.wait_started, consumer))
         return consumer
 
     async def wait_started(self, timeout: float) -> None:
-        for consumer in self._consumers:
-            await self._session.wait_started(consumer, timeout)
+        for wait in self.starts:
+            await wait(timeout)
 
     async def cancel(self) -> None:
         with self._acknowledger.withholding():

@@ -11,7 +11,7 @@ import logging
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass
 from functools import partial
@@ -76,6 +76,7 @@ class Pipeline(ABC, Generic[J]):
         self, worker: WorkerContext, queue: str, concurrency: int, handlers: Mapping[Signature, str]
     ) -> None:
         self.scheduler: Scheduler[J] = Scheduler(queue, concurrency, self._start)
+        self._schedule: Callable[[J], object] = self.scheduler.submit
         self._worker, self._queue = worker, queue
         self._names, self._loop = handlers, worker.session.loop
         worker.isolation.schedulers.add(self.scheduler)
@@ -173,9 +174,9 @@ class Pipeline(ABC, Generic[J]):
 
     def _submit(self, job: J) -> None:
         if job.suspect or self._bind(job):
-            self.scheduler.submit(job)
+            self._schedule(job)
 
-    def _start(self, job: J) -> Awaitable[None]:
+    def _start(self, job: J) -> Coroutine[Any, Any, None]:
         waits = job.suspect or self._worker.isolation.suspects or self._is_held_up()
         return self._run_after_waiting(job) if waits else self._run(job)
 

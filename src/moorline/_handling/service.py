@@ -23,6 +23,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 MAX_CONCURRENCY = 10_000
 _MAX_PREFETCH = 65_535
+_MAX_PARTITIONS = 256
 _REGISTRATIONS = "__moorline_methods__"
 
 
@@ -73,6 +74,7 @@ class EventHandler:
     single_active: bool
     codec: MessageCodec
     timeout: float | None
+    partitions: int = 0
 
 
 class _SubscriptionOptions(TypedDict, total=False):
@@ -225,16 +227,21 @@ class Service:
         *patterns: str,
         name: str | None = None,
         single_active: bool = False,
+        partitions: int | None = None,
         **options: Unpack[_SubscriptionOptions],
     ) -> Callable[[F], F]:
         """Handle the events that match any of ``patterns``, at least once each.
 
         The subscription's durable queue is named after the function, unless ``name`` is given.
         With ``ordered``, events that share a key run one after another: the key is the
-        publisher's, or what a function makes of the payload.
+        publisher's, or what a function makes of the payload. One worker at a time handles them
+        all, unless ``partitions`` shares the keys out.
         """
         if not patterns or callable(patterns[0]):
             raise ConfigError('on() needs a pattern, as in @service.on("order.*")')
+        if partitions is not None and not options.get("ordered"):
+            raise ConfigError("partitions needs ordered: without it, all workers share the events")
+        count = 0 if partitions is None else whole_number("partitions", partitions, _MAX_PARTITIONS)
         make = self._handler_maker(patterns, single_active, **options)
 
         def register(function: F) -> F:
@@ -246,7 +253,7 @@ class Service:
                     f"{self.name} already has a subscription {label!r}. Give several patterns to "
                     "one on(), or give this one another name="
                 )
-            self.handlers[label] = make(label, function)
+            self.handlers[label] = replace(make(label, function), partitions=count)
             return function
 
         return register

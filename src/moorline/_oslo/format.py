@@ -15,7 +15,7 @@ from moorline._oslo import codec
 from moorline._oslo.fleet import FleetOptions
 from moorline._rpc import filler, wire
 from moorline._rpc.format import RpcFormat, routing_key
-from moorline._transport.interface import Message, Topology
+from moorline._transport.interface import FILLER, Message, Topology
 
 _COPY_OF = "_moorline_copy_of"
 _OF_A_CALL = "_msg_id", "_reply_q", "_timeout"
@@ -116,7 +116,7 @@ class FleetRpcFormat(RpcFormat):
         """To a stock server, it is a cast of a method that it need not have."""
         text = json.dumps(fields | {"method": filler.QUIET_METHOD})
         message = self.message(like.exchange, like.routing_key, wire.envelope(text))
-        message.type = filler.FILLER
+        message.type = FILLER
         return message
 
     def _own(self, queue: str, topology: Topology, again: Callable[[], QueueSpec]) -> QueueSpec:

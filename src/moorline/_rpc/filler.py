@@ -15,9 +15,8 @@ from moorline._core import header
 from moorline._core.waiting import at_most
 from moorline._errors import MoorlineError
 from moorline._rpc import wire
-from moorline._transport.interface import Message
+from moorline._transport.interface import FILLER, Message
 
-FILLER = "moorline.ballast"
 #: oslo.messaging's servers log nothing about a missing method with this suffix.
 QUIET_METHOD = "moorline_ballast_ignore_errors"
 

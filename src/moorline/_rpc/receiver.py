@@ -35,7 +35,7 @@ from moorline._rpc.clocks import CallerClocks
 from moorline._rpc.format import RpcFormat
 from moorline._rpc.replier import Replier
 from moorline._rpc.resend import PROGRESS_INTERVAL, next_report
-from moorline._transport.interface import Delivery
+from moorline._transport.interface import FILLER, Delivery
 
 log = logging.getLogger("moorline")
 
@@ -117,7 +117,7 @@ class RequestReceiver(ABC):
         return queue
 
     def deliver(self, queue: RequestQueue, delivery: Delivery, quarantined: bool = False) -> None:
-        if delivery.message.type == filler.FILLER and not delivery.message.header(header.COPY):
+        if delivery.message.type == FILLER and not delivery.message.header(header.COPY):
             if priority := filler.priority_in(delivery.message):
                 self._session.consuming.liveness.note_silence(priority)
             self._acknowledger.ack(delivery)

@@ -22,6 +22,8 @@ Position = int | datetime | Literal["next"]
 
 #: The ``type`` of a message whose body is still in AMQP 1.0's encoding, as RabbitMQ marks one.
 VALUE_BODY = "amqp-1.0"
+#: That of a message which means nothing, and which workers acknowledge and ignore.
+FILLER = "moorline.ballast"
 
 
 class Fault(Exception):
@@ -219,6 +221,7 @@ class ConsumerOptions(TypedDict, total=False):
     priority: int  # consumers of a lower one get only what this one has no room for
     position: Position | None  # from where a stream is read
     cancel_on_failover: bool  # when a mirrored queue gets a new leader
+    exclusive: bool  # it is never cancelled, so the queue takes back all that it holds at once
 
 
 class Receiver(Protocol):

@@ -320,6 +320,7 @@ class MemoryReceiver(_End):
         self.address = queue
         self._receiver_state = ReceiverState(queue, self._push, self.end)
         self._deliver: Deliver = lambda _: None
+        self.is_exclusive = False
 
     @property
     def received(self) -> int:
@@ -341,6 +342,7 @@ class MemoryReceiver(_End):
         self, deliver: Deliver, prefetch: int, **options: Unpack[ConsumerOptions]
     ) -> None:
         self._deliver, self._receiver_state.priority = deliver, options.get("priority", 0)
+        self.is_exclusive = options.get("exclusive", False)
         with self._state() as (state, now):
             state.consume(self._receiver_state, prefetch, now)
 
@@ -372,8 +374,9 @@ class MemoryReceiver(_End):
 
     def _release(self) -> None:
         with self._connection.state() as (state, now):
-            state.cancel(self._receiver_state, now)
+            self._receiver_state.prefetch = 0
             state.settle(self._receiver_state, list(self._receiver_state.held), "requeue", now)
+            state.cancel(self._receiver_state, now)
 
     def _push(self, tag: int, stored: Stored) -> None:
         delivery = self._delivery(tag, stored)

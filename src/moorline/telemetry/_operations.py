@@ -14,8 +14,7 @@ from opentelemetry.trace import SpanKind
 from moorline._broker import hooks
 from moorline._broker.connector import Connector
 from moorline._broker.queue_spec import QueueSpec
-from moorline._rpc.filler import FILLER
-from moorline._transport.interface import Delivery, Fault, Message, Receiver
+from moorline._transport.interface import FILLER, Delivery, Fault, Message, Receiver
 from moorline.telemetry import _conventions, _spans
 from moorline.telemetry._conventions import Description
 from moorline.telemetry._instruments import Instruments

@@ -149,7 +149,9 @@ class MemoryBroker(memory.MemoryBroker):
             busy = self._clock.unfinished()
             for connection in self._connections:
                 for end in connection.ends:
-                    if isinstance(end, memory.MemoryReceiver) and (held := end.held):
+                    if not isinstance(end, memory.MemoryReceiver) or end.is_exclusive:
+                        continue  # its worker says what of that waits for a retry
+                    if held := end.held:
                         busy.append(f"queue {end.address!r} is handling {_listed(held)}")
             for name, queue in self._state.queues.items():
                 if queue.ready and queue.consumers:

@@ -17,8 +17,7 @@ from moorline._errors import NotSent
 from moorline._events.topology import EXCHANGE
 from moorline._handling.acknowledger import routing_key_of
 from moorline._rpc import wire
-from moorline._rpc.filler import FILLER
-from moorline._transport.interface import Message
+from moorline._transport.interface import FILLER, Message
 
 Kind = Literal["published", "cast", "called", "sent"]
 

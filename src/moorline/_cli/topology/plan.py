@@ -69,7 +69,9 @@ def findings(service: str, wanted: Topology, found: Inventory, declares: bool) -
 def leftovers(service: str, wanted: Topology, found: Inventory) -> Leftovers:
     """A subscription's name has no dot, so none is that of a service with a longer name."""
     name = rf"{re.escape(service)}\.[^.]+"
-    own = re.compile(rf"moorline\.((events|requeued)\.{name}|retry\.{name}\.\d+)")
+    own = re.compile(
+        rf"moorline\.((events|requeued)\.{name}|(retry|partition)\.{name}\.(\d+|workers|short))"
+    )
     needed, bound = {each.name for each in wanted.queues}, set(map(label, wanted.bindings))
     queues = (
         q for q in found.queues if q.is_ours and own.fullmatch(q.name) and q.name not in needed

@@ -38,6 +38,7 @@ class Receiver(Channel):
         self._open_tags: dict[int, None] = {}  # in order of delivery
         self._acks: list[int] = []
         self._held_at_cancel = 0
+        self._is_exclusive = False
 
     @property
     def unsettled(self) -> int:
@@ -50,7 +51,7 @@ class Receiver(Channel):
     async def consume(
         self, deliver: Deliver, prefetch: int, **options: Unpack[ConsumerOptions]
     ) -> None:
-        self._deliver = deliver
+        self._deliver, self._is_exclusive = deliver, options.get("exclusive", False)
         arguments: dict[str, Any] = {}
         if priority := options.get("priority"):
             arguments["x-priority"] = priority
@@ -96,7 +97,7 @@ class Receiver(Channel):
 
     async def close(self) -> None:
         try:
-            if self._held_at_cancel >= _MANY_SETTLED:
+            if (self.received if self._is_exclusive else self._held_at_cancel) >= _MANY_SETTLED:
                 await asyncio.wait([self.closed], timeout=_LINGER)
         finally:
             self.abandon()
@@ -131,7 +132,9 @@ class Receiver(Channel):
     def _before_close(self) -> bytes:
         """Not once the broker has lost it: RabbitMQ 3.10 disconnects one that cancels then."""
         cancel = spec.Basic.Cancel(self._consumer_tag, nowait=True)
-        return frames.method(self.number, cancel) if self._prefetch else b""
+        return (
+            frames.method(self.number, cancel) if self._prefetch and not self._is_exclusive else b""
+        )
 
     def _hold(self, message: Message, tag: int, redelivered: bool, defect: str | None) -> Delivery:
         redeliveries = 0

@@ -1,0 +1,104 @@
+"""An ordered subscription's partitions. Their names and the keys' hash are a stored format."""
+
+import random
+import zlib
+from collections.abc import Hashable
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from decimal import Decimal
+from enum import Enum
+from fractions import Fraction
+from itertools import count
+
+from moorline import _json
+from moorline._broker import declarations
+from moorline._broker.queue_spec import QueueSpec
+from moorline._errors import ConfigError
+from moorline._handling.turns import Members
+from moorline._transport.interface import (
+    Conflict,
+    Connection,
+    Forbidden,
+    NotFound,
+    Topology,
+    receiving,
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Partitions:
+    service: str
+    subscription: str
+    count: int  # 0 if it has none
+
+    @property
+    def sources(self) -> list[QueueSpec]:
+        dead = declarations.dead_letters(self.service)
+        arguments = declarations.forwarding_to(dead.name)
+        queues = (declarations.quorum(self._name(n), arguments) for n in range(self.count))
+        return [QueueSpec(q.name, Topology(queues=(dead, q)), exclusive=True) for q in queues]
+
+    @property
+    def members(self) -> Members:
+        """A length limit does nothing to an empty queue, but makes the broker refuse another."""
+        every = declarations.quorum(self._name("workers"), {"x-max-length": self.count})
+        short = declarations.quorum(self._name("short"))
+        return Members(*(QueueSpec(q.name, Topology(queues=(q,))) for q in (every, short)))
+
+    async def replace_others(self, connection: Connection) -> None:
+        """Raises ``ConfigError`` if the subscription has had another number, and still needs it."""
+        members = self.members.every
+        with suppress(NotFound, Forbidden):
+            workers = (await connection.inspect(members.queue)).consumers
+            with suppress(Conflict):
+                if self.count:
+                    await connection.declare(members.topology)
+                    return
+            if workers or await self._is_in_use(connection):
+                raise ConfigError(
+                    f"{self.service}.{self.subscription} has had another number of partitions, "
+                    "which are still in use. To change it: pause its publishers or their relay, "
+                    "let the old workers empty the partitions, stop them all, and start the new"
+                )
+            await connection.delete(members.queue)
+
+    async def _is_in_use(self, connection: Connection) -> bool:
+        with suppress(NotFound):
+            for queue in map(self._name, count()):
+                if not (await connection.inspect(queue)).is_blank:
+                    return True
+                async with receiving(connection, queue) as receiver:  # which needs a leader
+                    if await receiver.get():
+                        return True
+        return False
+
+    def _name(self, which: int | str) -> str:
+        return f"moorline.partition.{self.service}.{self.subscription}.{which}"
+
+
+def partition_of(key: Hashable, count: int) -> int:
+    """Raises ``NotSent`` for a key that has no form in JSON."""
+    if key is None:
+        return random.randrange(count)
+    return zlib.crc32(_text(key).encode(errors="surrogatepass")) % count
+
+
+def _text(key: object) -> str:
+    """The same for equal keys, in every process."""
+    match key:
+        case Enum():
+            return _text(key.value)
+        case str():
+            return key
+        case int() | float() | Decimal():
+            with suppress(ValueError, OverflowError):
+                return str(Fraction(key))
+            return str(float(key))
+        case tuple():
+            return ",".join(map(_text, key))
+        case frozenset():
+            return ",".join(sorted(map(_text, key)))
+        case datetime() if key.tzinfo is not None:
+            return key.astimezone(UTC).isoformat()
+    return _json.encode(key).decode().strip('"')

@@ -1,0 +1,126 @@
+"""Order on a real cluster, while workers and nodes come and go."""
+
+import asyncio
+import itertools
+import os
+import random
+import signal
+import time
+
+import pytest
+
+import moorline
+from moorline.testing import eventually
+from tests.support.matrix import sized, slow
+from tests.support.ordering import overtaken
+from tests.support.processes import note
+
+service = moorline.Service("s")
+RETRY = moorline.Retry(attempts=100, delay=0.2, factor=1)
+
+
+@service.on("e", ordered=True, partitions=int(os.environ.get("PARTITIONS", 0)) or None, retry=RETRY)
+async def handle(n: int):
+    await asyncio.sleep(random.uniform(0, 0.004))
+    if random.random() < 0.002:
+        raise OSError("on purpose")
+    note("ran", n, time.time())
+
+
+async def start_worker(processes, partitions):
+    command = "-m", "moorline", "run", "tests.faults.test_order_under_faults:service"
+    await (worker := processes.start(*command, PARTITIONS=str(partitions))).says("serving")
+    return worker
+
+
+class Load:
+    """Each key's events one after another, and only as many as it has been allowed."""
+
+    def __init__(self, bus, count, keys):
+        self.allowed, self.confirmed, self._bus = 0, 0, bus
+        self.done = asyncio.gather(*(self._one_key(key, count, keys) for key in range(keys)))
+
+    async def _one_key(self, key, count, keys):
+        for n in range(key, count, keys):
+            while n >= self.allowed:
+                await asyncio.sleep(0.1)
+            await self._bus.publish("e", n, key=str(key), timeout=150)
+            self.confirmed += 1
+
+
+@sized("count", 2000, 100_000)
+@pytest.mark.parametrize("partitions", [slow(0), 8])
+@pytest.mark.own_cluster
+@pytest.mark.timeout(1200)
+async def test_no_event_is_overtaken_or_lost(cluster, bus, processes, count, partitions):
+    keys, chance = count // 100, random.Random(count)
+    workers = [await start_worker(processes, partitions) for _ in range(2)]
+    nodes = itertools.cycle(cluster.nodes)
+
+    async def join():
+        workers.append(await start_worker(processes, partitions))
+
+    async def stop():
+        await workers.pop(0).drain()
+
+    async def kill():
+        workers.pop(0).kill()
+
+    async def kill_node():
+        (node := next(nodes)).kill()
+        await asyncio.to_thread(node.start)
+        await asyncio.to_thread(node.wait_caught_up)
+
+    async def freeze_node():
+        (node := next(nodes)).freeze()
+        await asyncio.sleep(20)
+        node.thaw()
+        await asyncio.to_thread(node.wait_caught_up)
+
+    faults = [join, kill, kill_node, stop]
+    if count > 2000:
+        faults = [join, stop, join, kill, kill_node, freeze_node] * 3
+    load = Load(bus, count, keys)
+    for step, fault in enumerate(faults, 1):
+        load.allowed, share = count * step // len(faults), count // len(faults)
+        await eventually(
+            lambda: load.confirmed > load.allowed - share * chance.uniform(0.5, 0.9), 200
+        )
+        await fault()
+        await eventually(lambda: len(processes.noted("ran")) >= load.allowed - share, 200)
+    await load.done
+    await eventually(lambda: len({n for n, _ in processes.noted("ran")}) == count, 200)
+    ran = [n for n, _ in processes.noted("ran")]
+    print(f"{count} events on {keys} keys, {len(faults)} faults, {len(ran) - count} repeats")
+    assert list(overtaken(ran, count, keys)) == []
+    assert await bus.dead_letters("s").count() == 0
+
+
+@pytest.mark.drill
+@pytest.mark.own_cluster
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("fault", ["stop", "kill", "freeze", "kill node", "freeze node"])
+async def test_the_queue_is_handed_over(cluster, moorline_vhost, connect, processes, fault):
+    """It prints the longest pause in the handling, as the figure for that fault."""
+    node, *others = cluster.nodes
+    here = cluster.url_for(node.address, vhost=moorline_vhost)
+    elsewhere = cluster.url_for(*(each.address for each in others), vhost=moorline_vhost)
+    command = "-m", "moorline", "run", "tests.faults.test_order_under_faults:service"
+    await (first := processes.start(*command, MOORLINE_URL=here)).says("serving")
+    await processes.start(*command, MOORLINE_URL=elsewhere).says("serving")
+    load = Load(await connect(elsewhere), 4000, 4)
+    load.allowed = 4000
+    await eventually(lambda: len(processes.noted("ran")) > 300)
+    {
+        "stop": first.terminate,
+        "kill": first.kill,
+        "freeze": lambda: first.send_signal(signal.SIGSTOP),
+        "kill node": node.kill,
+        "freeze node": node.freeze,
+    }[fault]()
+    await eventually(lambda: len({n for n, _ in processes.noted("ran")}) == 4000, 200)
+    if fault == "freeze node":
+        node.kill()
+    numbers, times = zip(*processes.noted("ran"), strict=True)
+    print(f"{fault}: {max(b - a for a, b in itertools.pairwise(times)):.1f} s")
+    assert list(overtaken(numbers, 4000, 4)) == []
