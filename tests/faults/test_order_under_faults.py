@@ -82,12 +82,10 @@ async def test_no_event_is_overtaken_or_lost(cluster, bus, processes, count, par
         faults = [join, stop, join, kill, kill_node, freeze_node] * 3
     load = Load(bus, count, keys)
     for step, fault in enumerate(faults, 1):
-        load.allowed, share = count * step // len(faults), count // len(faults)
-        await eventually(
-            lambda: load.confirmed > load.allowed - share * chance.uniform(0.5, 0.9), 200
-        )
+        before, load.allowed = load.allowed, count * step // len(faults)
+        part = before + (load.allowed - before) * chance.uniform(0.1, 0.5)
+        await eventually(lambda part=part: len(processes.noted("ran")) > part, 200)
         await fault()
-        await eventually(lambda: len(processes.noted("ran")) >= load.allowed - share, 200)
     await load.done
     await eventually(lambda: len({n for n, _ in processes.noted("ran")}) == count, 200)
     ran = [n for n, _ in processes.noted("ran")]

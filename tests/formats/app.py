@@ -68,6 +68,20 @@ class App:
 
         return shop
 
+    async def serve_in_order(self):
+        steps = moorline.Service("steps")
+
+        @steps.on("step", ordered=True, concurrency=4)
+        async def step(n: int) -> None:
+            await self._repaired.wait()
+            await asyncio.sleep(n % 3 / 500)
+            self._finished.append(n)
+
+        self._worker = await self._stack.enter_async_context(self._bus.serve(steps, grace=0.1))
+
+    async def in_order(self):
+        return self._finished
+
     async def serve(self, inbox=None, create=True, transactional=False, **options):
         if inbox is not None:
             options["inbox"] = moorline.inbox.Inbox(inbox, create=create)

@@ -6,6 +6,7 @@ import pytest
 
 from tests.formats.broker import opened, plain, resent, wait_for
 from tests.formats.scenarios import CALLS, OUTCOMES, reply_to, started
+from tests.support.ordering import overtaken
 
 on_postgresql = pytest.mark.parametrize("db_url", ["postgresql"], indirect=True)
 
@@ -43,6 +44,21 @@ def test_each_version_calls_casts_broadcasts_and_publishes_to_each(old, new, bro
     letters = [sorted(app.dead_letters(), key=str) for app in apps.values()]
     assert letters[0] == letters[1]
     assert {each["error"] for each in letters[0]} == {"ValueError: card declined"}
+
+
+def test_an_ordered_queue_of_the_release_keeps_its_backlog_and_gains_the_guarantee(
+    old, new, broker
+):
+    released, today = old.connect(broker.url), new.connect(broker.url)
+    released.serve_in_order()
+    today.serve_in_order()
+    today.repair()
+    for n in range(40):
+        released.publish("step", n, key=str(n % 2))
+    assert today.in_order() == []
+    released.stop()
+    wait_for(lambda: len(today.in_order()) == 40)
+    assert list(overtaken(today.in_order(), 40, 2)) == []
 
 
 @on_postgresql
