@@ -77,7 +77,7 @@ class App:
             await asyncio.sleep(n % 3 / 500)
             self._finished.append(n)
 
-        self._worker = await self._stack.enter_async_context(self._bus.serve(steps, grace=0.1))
+        self._worker = await self._stack.enter_async_context(self._bus.serve(steps))
 
     async def in_order(self):
         return self._finished

@@ -51,14 +51,18 @@ def test_an_ordered_queue_of_the_release_keeps_its_backlog_and_gains_the_guarant
 ):
     released, today = old.connect(broker.url), new.connect(broker.url)
     released.serve_in_order()
-    today.serve_in_order()
-    today.repair()
+    released.stop()
     for n in range(40):
         released.publish("step", n, key=str(n % 2))
+    released.serve_in_order()
+    today.serve_in_order()
+    today.repair()
+    stopping = released.begin("stop")
     assert today.in_order() == []
-    released.stop()
-    wait_for(lambda: len(today.in_order()) == 40)
-    assert list(overtaken(today.in_order(), 40, 2)) == []
+    released.repair()
+    released.outcome(stopping)
+    wait_for(lambda: len(released.in_order() + today.in_order()) == 40)
+    assert list(overtaken(released.in_order() + today.in_order(), 40, 2)) == []
 
 
 @on_postgresql

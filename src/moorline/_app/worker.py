@@ -216,7 +216,7 @@ class Worker:
         if rpc_server:
             rpc_server.consume(consumers, quarantines)
         for processor in processors:
-            await processor.consume(consumers)
+            processor.consume(consumers)
         for quarantine in quarantines.values():
             if quarantine.deliver_to:
                 consumers.add(

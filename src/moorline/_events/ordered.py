@@ -6,7 +6,7 @@ the worker reads far ahead, for other keys to pass.
 """
 
 import asyncio
-from collections.abc import Callable, Coroutine, Hashable, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Hashable, Iterator
 from functools import partial
 from typing import Any
 
@@ -28,8 +28,8 @@ from moorline._handling.retry import Retry
 from moorline._handling.scheduler import Job
 from moorline._handling.spool import Spool
 from moorline._handling.turn import Turn
-from moorline._handling.turns import Members, Turns
-from moorline._transport.interface import Delivery
+from moorline._handling.turns import Turns
+from moorline._transport.interface import Connection, Delivery
 
 #: From each queue. It is the same in every turn, so that each takes all that the last gave back.
 READ_AHEAD = 2048
@@ -57,20 +57,30 @@ class OrderedProcessor(EventProcessor):
     def trouble(self) -> str | None:
         return super().trouble or next(filter(None, (each.trouble for each in self._turns)), None)
 
-    async def consume(self, group: ConsumerGroup) -> None:
+    @property
+    def lock(self) -> str:
+        return self._subscription.own.queue
+
+    def consume(self, group: ConsumerGroup) -> None:
         subscription, session = self._subscription, self._session
-        partitions = subscription.partitions
-        if session.tuning.declare and subscription.foreign is None:
-            await session.consuming.wait_connected(session.start_timeout)
-            async with session.borrow() as connection, asyncio.timeout(session.start_timeout):
-                if connection.manages:
-                    await partitions.replace_others(connection)
-        if sources := partitions.sources:
+        turns = partial(Turns, session, self._worker.presence, self)
+        if sources := subscription.partitions.sources:
             self._router = Router(session, self._acknowledger, self._spool, self._queue, sources)
-            self._take_turns(sources, self._receive, partitions.members)
-        for source in filter(None, (subscription.foreign, subscription.own)):
-            self._take_turns([source], self._route if sources else self._receive)
+            self._turns.append(turns(sources, subscription.partitions.members))
+        self._turns += (turns([each]) for each in (subscription.foreign, subscription.own) if each)
         group.starts += (each.wait_started for each in self._turns)
+
+    async def prepare(self, connection: Connection) -> None:
+        subscription = self._subscription
+        if self._session.tuning.declare and connection.manages and subscription.foreign is None:
+            await subscription.partitions.replace_others(connection)
+
+    def begin(self, source: QueueSpec) -> Turn:
+        deliver = self._route if self._router and source.queue == self._queue else self._receive
+        timeout = self._options.limits.consumer_timeout
+        turn = Turn(self._session, source, self._prefetch, timeout, self._spool, deliver)
+        turn.on_closed = self.drop_lost
+        return turn
 
     def hand_back_all(self) -> None:
         for turns in self._turns:
@@ -89,22 +99,7 @@ class OrderedProcessor(EventProcessor):
         await asyncio.gather(super().stop(), *(each.stop() for each in self._turns))
         self._spool.close()
 
-    def _take_turns(
-        self,
-        sources: Sequence[QueueSpec],
-        deliver: Callable[[Turn, Delivery], None],
-        members: Members | None = None,
-    ) -> None:
-        def begin(source: QueueSpec) -> Turn:
-            timeout = self._options.limits.consumer_timeout
-            turn = Turn(self._session, source, self._prefetch, timeout, self._spool, deliver)
-            turn.on_closed = self.drop_lost
-            return turn
-
-        presence = self._worker.presence
-        self._turns.append(Turns(self._session, presence, sources, begin, self._settled, members))
-
-    async def _settled(self, turn: Turn) -> None:
+    async def wait_settled(self, turn: Turn) -> None:
         routing = self._router.scheduler.running if self._router else {}
         running: dict[Any, asyncio.Task[None]] = {**self.scheduler.running, **routing}
         if tasks := [task for job, task in running.items() if job.turn is turn]:

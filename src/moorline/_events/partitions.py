@@ -13,7 +13,9 @@ from itertools import count
 
 from moorline import _json
 from moorline._broker import declarations
+from moorline._broker.lock import locked
 from moorline._broker.queue_spec import QueueSpec
+from moorline._core.waiting import OPERATION_TIMEOUT
 from moorline._errors import ConfigError
 from moorline._handling.turns import Members
 from moorline._transport.interface import (
@@ -48,20 +50,31 @@ class Partitions:
 
     async def replace_others(self, connection: Connection) -> None:
         """Raises ``ConfigError`` if the subscription has had another number, and still needs it."""
-        members = self.members.every
-        with suppress(NotFound, Forbidden):
-            workers = (await connection.inspect(members.queue)).consumers
-            with suppress(Conflict):
-                if self.count:
-                    await connection.declare(members.topology)
-                    return
-            if workers or await self._is_in_use(connection):
+        if await self._is_recorded(connection):
+            return
+        async with locked(connection, record := self.members.every.queue, OPERATION_TIMEOUT):
+            if await self._is_recorded(connection):
+                return
+            if (await connection.inspect(record)).consumers or await self._is_in_use(connection):
                 raise ConfigError(
                     f"{self.service}.{self.subscription} has had another number of partitions, "
                     "which are still in use. To change it: pause its publishers or their relay, "
                     "let the old workers empty the partitions, stop them all, and start the new"
                 )
-            await connection.delete(members.queue)
+            await connection.delete(record)
+
+    async def _is_recorded(self, connection: Connection) -> bool:
+        """Whether the broker has this number, now if not before."""
+        try:
+            if not self.count:
+                await connection.inspect(self.members.every.queue)
+                return False
+            await connection.declare(self.members.every.topology)
+        except Conflict:
+            return False
+        except (NotFound, Forbidden):
+            pass
+        return True
 
     async def _is_in_use(self, connection: Connection) -> bool:
         with suppress(NotFound):

@@ -133,7 +133,7 @@ class EventProcessor(Pipeline[EventJob]):
             worker.acknowledger.dead_lettering.add(own)
         quarantine.deliver_to[own] = lambda each: self.deliver(each, quarantined=True)
 
-    async def consume(self, group: ConsumerGroup) -> None:
+    def consume(self, group: ConsumerGroup) -> None:
         timeout = self._options.limits.consumer_timeout
         fill = _wait_full if self._in_order else None
         if (foreign := self._subscription.foreign) is not None:

@@ -22,11 +22,11 @@ _AT_ONCE = 256
 
 
 class Routing(Job):
-    __slots__ = ("partition", "turn")
+    __slots__ = ("is_sending", "partition", "turn")
 
     def __init__(self, delivery: Delivery, key: Hashable, turn: Turn, partition: int) -> None:
         super().__init__(delivery, key)
-        self.turn, self.partition = turn, partition
+        self.turn, self.partition, self.is_sending = turn, partition, False
 
 
 class Router:
@@ -54,12 +54,13 @@ class Router:
         for job in self.scheduler.take_waiting(lambda job: not job.turn.is_open):
             self._spool.discard(job.delivery)
         for job, task in self.scheduler.running.items():
-            if not job.delivery.live:
+            if job.is_sending and not job.delivery.live:
                 task.cancel()
 
     async def _move(self, job: Routing) -> None:
         session, delivery, backoff = self._session, job.delivery, None
         self._spool.take(delivery)
+        job.is_sending = True
         copy = copy_aside(self._queues[job.partition], self._origin, delivery, {})
         while job.turn.is_certain() or await job.turn.wait_certain():
             try:

@@ -9,10 +9,11 @@ import asyncio
 import logging
 import math
 import random
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Protocol
 
 from moorline._broker import supervisor
 from moorline._broker.consumer import Consumer
@@ -42,22 +43,35 @@ class Members:
     short: QueueSpec  # those that have less than the least share
 
 
-class Turns:
-    """``begin`` makes a turn. ``settled`` returns when nothing of a closed one is under way."""
+class Holder(Protocol):
+    """What has the turns."""
 
+    @property
+    def lock(self) -> str:
+        """The name under which all its workers take them."""
+
+    async def prepare(self, connection: Connection) -> None:
+        """Before the queues are declared."""
+
+    def begin(self, source: QueueSpec) -> Turn: ...
+
+    async def wait_settled(self, turn: Turn) -> None:
+        """Until nothing of a closed turn is under way."""
+
+
+class Turns:
     def __init__(
         self,
         session: Session,
         presence: Presence,
+        holder: Holder,
         sources: Sequence[QueueSpec],
-        begin: Callable[[QueueSpec], Turn],
-        settled: Callable[[Turn], Awaitable[None]],
         members: Members | None = None,
     ) -> None:
         self.held: dict[str, Turn] = {}  # by queue, until each has ended
         self.trouble: str | None = None
         self._session, self._presence, self._members = session, presence, members
-        self._sources, self._begin, self._settled = sources, begin, settled
+        self._holder, self._sources = holder, sources
         self._now = session.loop.time
         self._is_declared = False
         self._free_since: dict[str, float] = {}
@@ -127,6 +141,7 @@ class Turns:
 
     async def _look(self, connection: Connection) -> None:
         if not self._is_declared:
+            await self._holder.prepare(connection)
             members = (self._members.every, self._members.short) if self._members else ()
             for source in (*members, *self._sources):
                 await self._session.consuming.declare(connection, source.topology)
@@ -173,7 +188,7 @@ class Turns:
     async def _take(self, connection: Connection, sources: list[QueueSpec]) -> None:
         if not sources:
             return
-        async with locked(connection, self._sources[0].queue, OPERATION_TIMEOUT):
+        async with locked(connection, self._holder.lock, OPERATION_TIMEOUT):
             turns = list(map(self._hold, await self._free(connection, sources)))
             try:
                 await asyncio.gather(*map(_shown_by_the_queue, turns))
@@ -183,7 +198,7 @@ class Turns:
                 raise
 
     def _hold(self, source: QueueSpec) -> Turn:
-        turn = self.held[source.queue] = self._begin(source)
+        turn = self.held[source.queue] = self._holder.begin(source)
         self._free_since.pop(source.queue, None)
         turn.consumer.resumes = self._started.done()
         turn.on_ended = partial(self._forget, source.queue)
@@ -196,7 +211,7 @@ class Turns:
     def _give_up(self, turn: Turn) -> None:
         if turn.is_open:
             turn.close()
-            ending = partial(turn.end, partial(self._settled, turn))
+            ending = partial(turn.end, partial(self._holder.wait_settled, turn))
             self._endings.add(task := self._session.supervisor.start("end of a turn", ending))
             task.add_done_callback(self._endings.remove)
 

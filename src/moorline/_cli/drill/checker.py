@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import chain, groupby
 
@@ -50,6 +50,10 @@ def check(history: History) -> list[Verdict]:
         "The outbox sends what was committed, in order, and no more": (
             len(sent["outbox"]),
             chain(lost(history, "outbox"), _outbox_disorder(history)),
+        ),
+        "No ordered event is lost or overtaken": (
+            len(sent["ordered"]),
+            chain(lost(history, "ordered"), _overtaken(history)),
         ),
         "Nothing needs a restart": (len(history.faults), _stuck(history)),
         "Connections stay few": (len(history.samples), _hoarding(history)),
@@ -118,12 +122,23 @@ def _failed_again(history: History) -> Iterator[str]:
 
 def _outbox_disorder(history: History) -> Iterator[str]:
     rolled_back = {each.n for each in history.sent["outbox"] if each.outcome == "rolled back"}
+    seen = [each.n for each in history.seen["outbox"]]
+    yield from (f"outbox {n} was rolled back, yet sent" for n in rolled_back.intersection(seen))
+    yield from _disorder("outbox", seen)
+
+
+def _overtaken(history: History) -> Iterator[str]:
+    """One whose outcome is unknown may reach the broker at any time."""
+    confirmed = {each.n for each in history.sent["ordered"] if each.outcome == "ok"}
+    handled = (each.n for each in history.seen["ordered"] if not each.dead)
+    return _disorder("ordered", filter(confirmed.__contains__, handled))
+
+
+def _disorder(stream: Stream, numbers: Iterable[int]) -> Iterator[str]:
     latest: dict[int, int] = {}
-    for n in dict.fromkeys(each.n for each in history.seen["outbox"]):
-        if n in rolled_back:
-            yield f"outbox {n} was rolled back, yet sent"
+    for n in dict.fromkeys(numbers):
         if n < latest.get(n % KEYS, 0):
-            yield f"outbox {n} came after {latest[n % KEYS]}, which has the same key"
+            yield f"{stream} {n} came after {latest[n % KEYS]}, which has the same key"
         latest[n % KEYS] = n
 
 

@@ -8,10 +8,10 @@ from typing import Literal
 import msgspec
 
 #: ``once`` and ``again`` are calls of an ordinary and of an idempotent method.
-Stream = Literal["once", "again", "cast", "event", "link", "outbox"]
+Stream = Literal["once", "again", "cast", "event", "link", "outbox", "ordered"]
 Outcome = Literal["ok", "not sent", "unknown", "wrong", "hung", "rolled back"]
 
-STREAMS: tuple[Stream, ...] = ("once", "again", "cast", "event", "link", "outbox")
+STREAMS: tuple[Stream, ...] = ("once", "again", "cast", "event", "link", "outbox", "ordered")
 
 
 class _Entry(msgspec.Struct, tag=True, array_like=True, gc=False):

@@ -21,6 +21,7 @@ _TITLES: dict[Stream, str] = {
     "cast": "Casts",
     "event": "Events",
     "link": "Events over a link",
+    "ordered": "Ordered events",
     "outbox": "Outbox commits",
 }
 

@@ -45,7 +45,7 @@ _FAILING, _ROLLED_BACK = 50, 10  # one in so many
 def services(note: Note, work: float) -> tuple[moorline.Service, moorline.Service]:
     """For this site and the far one. Each handler takes ``work`` seconds."""
     near, far = moorline.Service("near"), moorline.Service("far")
-    now = asyncio.get_running_loop().time
+    now, retry = asyncio.get_running_loop().time, moorline.Retry(delay=0.2, factor=1)
 
     @near.method(name="once")
     @near.method(name="cast")
@@ -55,11 +55,12 @@ def services(note: Note, work: float) -> tuple[moorline.Service, moorline.Servic
         await asyncio.sleep(work)
         return -n
 
-    @near.on("event", name="event", retry=moorline.Retry(delay=0.2, factor=1))
+    @near.on("event", name="event", retry=retry)
+    @near.on("ordered", name="ordered", ordered=True, partitions=2, retry=retry)
     @far.on("link", name="link")
     async def handler(n: int, context: moorline.Context) -> None:
         await asyncio.sleep(work)
-        if context.name == "event" and n % _FAILING == 0 and context.attempt == 1:
+        if context.name != "link" and n % _FAILING == 0 and context.attempt == 1:
             raise RuntimeError("a first attempt fails on purpose")
         note(Seen(_stream(context.name), n, now()))
 
@@ -87,7 +88,9 @@ class Load:
         self._numbers = {stream: itertools.count(1) for stream in STREAMS}
         self._client = self.bus.client("near")
         async with asyncio.TaskGroup() as self._tasks:
-            for stream in STREAMS:
+            for key in range(KEYS):
+                self._tasks.create_task(self._in_order(key, stop))
+            for stream in (each for each in STREAMS if each != "ordered"):
                 for _ in range(lanes := _FULL_LOAD.get(stream, 0) if self.full else 0):
                     self._tasks.create_task(self._back_to_back(stream, stop))
                 if not lanes and (self.outbox or stream != "outbox"):
@@ -104,8 +107,15 @@ class Load:
             due = max(due + random.uniform(0.5, 1.5) / self.rate, self._now() - 1)
             await asyncio.sleep(due - self._now())
 
-    async def _one(self, stream: Stream) -> None:
-        n, start, error = next(self._numbers[stream]), self._now(), ""
+    async def _in_order(self, key: int, stop: asyncio.Event) -> None:
+        numbers = itertools.count(key, KEYS)
+        while not stop.is_set():
+            await self._one("ordered", next(numbers))
+            await asyncio.sleep(random.uniform(0, 2 * KEYS / self.rate))
+
+    async def _one(self, stream: Stream, number: int | None = None) -> None:
+        n = next(self._numbers[stream]) if number is None else number
+        start, error = self._now(), ""
         try:
             async with asyncio.timeout(2 * TIMEOUT):
                 outcome = await self._send(stream, n)
@@ -121,7 +131,7 @@ class Load:
         if stream == "cast":
             await self._client.cast(stream, n=n)
         else:  # an event that no queue takes is rightly lost, and a deleted exchange causes those
-            await self.bus.publish(stream, n, require_subscriber=True)
+            await self.bus.publish(stream, n, key=str(n % KEYS), require_subscriber=True)
         return "ok"
 
     def _commit(self, n: int) -> Outcome:

@@ -63,9 +63,7 @@ def permissions(service: Service, topology: Topology, sending: Sending) -> dict[
     suspects = service.event_handlers or service.has_idempotent_methods
     tallies = [rf"moorline\.tally\.{_HEX}"] if suspects else []
     if any(each.ordered for each in service.event_handlers):
-        own.append(
-            rf"moorline\.lock\.(events|partition|requeued)\.{re.escape(service.name)}\.[^.]+(\.0)?"
-        )
+        own.append(rf"moorline\.lock\.(events|requeued)\.{re.escape(service.name)}\.[^.]+")
 
     everybodys = {each.name for each in delays.topology(delays.LEVELS, "").queues}
     read = [each.name for each in topology.queues if each.name not in everybodys]
