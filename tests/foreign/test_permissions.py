@@ -67,6 +67,22 @@ async def test_a_service_runs_with_exactly_what_export_prints(
     )
 
 
+async def test_partitions_are_taken_with_exactly_what_export_prints(
+    bus, cluster, operator, processes, moorline_vhost
+):
+    target, user = "tests.faults.test_order_under_faults:service", operator.add_user()
+    export = "topology", "export", target, "--user", user, "--vhost", operator.vhost
+    _, printed, _ = await processes.command(*export, PARTITIONS="2")
+    await asyncio.to_thread(cluster.api, "POST", "definitions", json.loads(printed))
+    url = f"{operator.url_of(user)}?declare=false"
+    worker = processes.start("-m", "moorline", "run", target, "--url", url, PARTITIONS="2")
+    await worker.says("serving")
+    await bus.publish("e", 1, key="k")
+    await eventually(lambda: processes.noted("ran"))
+    queues = await asyncio.to_thread(cluster.api, "GET", f"queues/{moorline_vhost}")
+    assert "moorline.lock.events.s.handle" in [each["name"] for each in queues]
+
+
 @pytest.fixture(autouse=True)
 def _journal(monkeypatch, tmp_path):
     monkeypatch.setenv("JOURNAL", str(tmp_path / "journal"))
