@@ -237,7 +237,8 @@ def _nothing_crashes(caplog):
     records = caplog.get_records("call") + caplog.get_records("teardown")
     # The second is how oslo.messaging reports a request that a fault took back before it started.
     # The others are handlers' own failures.
-    expected = ("on purpose", "Can not acknowledge message", "failed on request", "failed on event")
+    failed = "failed on request", "failed on event", "failed on tick"
+    expected = ("on purpose", "Can not acknowledge message", *failed)
     errors = [record for record in records if record.exc_info and record.levelno >= logging.ERROR]
     crashes = [each for each in errors if not any(text in each.getMessage() for text in expected)]
     assert not crashes

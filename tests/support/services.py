@@ -174,3 +174,12 @@ def refuse(context: moorline.Context) -> None:
 @everything.consume("legacy", "task", codec="celery", retry=moorline.Retry(attempts=1))
 def task(n: int) -> None:
     note("task", n)
+
+
+clockwork = moorline.Service("clockwork")
+
+
+@clockwork.every(1)
+async def second(context: moorline.Context):
+    note("second", context.tick.timestamp(), time.time(), os.getpid())
+    await asyncio.sleep(0.05)

@@ -28,6 +28,10 @@ def topology_of(
         parts.append(_quarantine(service, None))
     for subscription in subscriptions(service, event_format):
         parts += _of_subscription(subscription, postpones)
+    if service.schedules:
+        from moorline._schedules.wire import Queues  # only for those who use it
+
+        parts += (Queues(service.name, name).source.topology for name in service.schedules)
     return merged(parts)
 
 

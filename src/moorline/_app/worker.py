@@ -35,6 +35,7 @@ from moorline._transport.interface import Fault, Refused, Topology
 
 if TYPE_CHECKING:
     from moorline._database.engines import Target
+    from moorline._schedules.ticker import Ticker
     from moorline.inbox import Inbox
 
 log = logging.getLogger("moorline")
@@ -77,13 +78,16 @@ class Worker:
         if not isinstance(service, Service):
             raise ConfigError(f"serve() takes a moorline.Service, not {service!r}")
         if not service.signatures:
-            raise ConfigError(f"{service.name} has no methods and no event handlers to serve")
+            raise ConfigError(
+                f"{service.name} has no methods, event handlers or schedules to serve"
+            )
         self.service = service
         self._host = host
         self._inbox = inbox
         self._server = None if server is None else check_name("server", server)
         self._grace = grace and seconds("grace", grace)
         self._pipelines: list[Pipeline[Any]] = []
+        self._tickers: list[Ticker] = []
         self._task: asyncio.Task[BaseException | None] | None = None
         self._self_calls = SelfCalls(service)
         self._serving = False
@@ -152,6 +156,8 @@ class Worker:
                 stack.push_async_callback(self._drain)
                 await self._subscribe(worker, stack)
                 await self._consumers.wait_started(self._session.start_timeout)
+                for ticker in self._tickers:
+                    await ticker.wait_started()
                 log.info("serving %s", self.service.name)
                 checks[:] = [each for each in checks if each != failed]
                 self._serving = True
@@ -205,7 +211,11 @@ class Worker:
             _processor(each, worker, quarantines[None])
             for each in subscriptions(service, host.event_format)
         ]
-        self._pipelines += processors
+        if service.schedules:
+            from moorline._schedules.ticker import Ticker  # only for those who use it
+
+            self._tickers += (Ticker(service.name, s, worker) for s in service.schedules.values())
+        self._pipelines += *processors, *self._tickers
         if rpc_server := RpcServer(service, worker, host.rpc_format) if service.methods else None:
             self._pipelines.append(rpc_server)
             stack.push_async_callback(rpc_server.stop_asking)
@@ -217,6 +227,8 @@ class Worker:
             rpc_server.consume(consumers, quarantines)
         for processor in processors:
             processor.consume(consumers)
+        for ticker in self._tickers:
+            ticker.start()
         for quarantine in quarantines.values():
             if quarantine.deliver_to:
                 consumers.add(
@@ -262,6 +274,8 @@ class Worker:
             await self._consumers.cancel()
             for pipeline in self._pipelines:
                 pipeline.hand_back_all()
+            for ticker in self._tickers:
+                await ticker.stop_claiming(deadline - now())
             if self._stuck.is_set():
                 await self._wait_handlers_in_time(deadline)
             else:

@@ -1,6 +1,7 @@
 """What a handler can know about the message that it is handling."""
 
 import time
+from datetime import datetime
 from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
@@ -13,8 +14,8 @@ class Context(msgspec.Struct, frozen=True, kw_only=True):
     """A handler gets one by annotating any parameter with this class."""
 
     id: str | None  # the same on every copy of a message; None if its publisher set none
-    kind: Literal["call", "cast", "broadcast", "event"] = "event"
-    name: str  # of the event or the method
+    kind: Literal["call", "cast", "broadcast", "event", "tick"] = "event"
+    name: str  # of the event, the method or the schedule
     bus: "Bus"
     headers: dict[str, Any] = msgspec.field(default_factory=dict)
     request_context: dict[str, Any] = msgspec.field(default_factory=dict)
@@ -23,6 +24,7 @@ class Context(msgspec.Struct, frozen=True, kw_only=True):
     attempt: int = 1  # counts an event's failures, not its redeliveries
     redelivered: bool = False  # this attempt may have been started before
     deadline: float | None = None  # the caller's or the time limit, as time.monotonic() counts
+    tick: datetime | None = None  # when a schedule's run was due, in the schedule's zone
 
     def __repr__(self) -> str:
         """Without the headers and the request context, which may hold tokens."""

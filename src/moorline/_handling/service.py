@@ -1,4 +1,4 @@
-"""A service: named methods and event handlers. It does nothing until a bus serves it."""
+"""A service: named methods, event handlers and schedules. It does nothing until a bus serves it."""
 
 import hashlib
 import re
@@ -7,7 +7,7 @@ from contextlib import AbstractAsyncContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import chain
 from types import MethodType
-from typing import Any, TypedDict, TypeVar, Unpack, overload
+from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, overload
 
 from moorline._codecs import CodecLike, MessageCodec, lookup
 from moorline._core import versions
@@ -18,6 +18,11 @@ from moorline._errors import ConfigError, MoorlineError
 from moorline._handling.middleware import Middleware
 from moorline._handling.retry import Retry, exception_classes
 from moorline._handling.signature import Signature
+
+if TYPE_CHECKING:
+    from zoneinfo import ZoneInfo
+
+    from moorline._handling.timetable import Schedule, Timetable
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -123,6 +128,7 @@ class Service:
         self.methods: dict[str, list[Method]] = {}
         self.handlers: dict[str, EventHandler] = {}
         self.consumers: dict[str, list[EventHandler]] = {}  # by foreign queue
+        self.schedules: dict[str, Schedule] = {}
         self.middlewares: list[Middleware] = []
         #: Replaced at each change, which is how workers notice one.
         self.overrides: Mapping[Callable[..., Any], Callable[..., Any]] = {}
@@ -133,7 +139,8 @@ class Service:
     @property
     def signatures(self) -> dict[Signature, float | None]:
         """Those of all its handlers, each with its time limit."""
-        every: list[Method | EventHandler] = [*chain(*self.methods.values()), *self.event_handlers]
+        every: list[Method | EventHandler | Schedule] = [*chain(*self.methods.values())]
+        every += *self.event_handlers, *self.schedules.values()
         return {each.signature: each.timeout for each in every}
 
     @property
@@ -245,9 +252,7 @@ class Service:
         make = self._handler_maker(patterns, single_active, **options)
 
         def register(function: F) -> F:
-            label = check_name("subscription", name or _name_of(function))
-            if "." in label:  # service a.b with c would share a queue with service a with b.c
-                raise ConfigError(f"{label!r} cannot be a subscription name: it has a dot")
+            label = _queue_label("subscription", name or _name_of(function))
             if label in self.handlers:
                 raise ConfigError(
                     f"{self.name} already has a subscription {label!r}. Give several patterns to "
@@ -285,6 +290,46 @@ class Service:
             for other in others:
                 _check_sharing(queue, other, handler)
             self.consumers[queue] = [*others, handler]
+            return function
+
+        return register
+
+    def every(
+        self, seconds: float, *, name: str | None = None, timeout: float | None = None
+    ) -> Callable[[F], F]:
+        """Run a function at each multiple of ``seconds``, in one of the service's workers.
+
+        No tick runs twice, even if it fails, and a run waits for the end of the one before.
+        """
+        from moorline._handling.timetable import Interval  # only for those who use it
+
+        return self._scheduled(Interval(seconds), name, timeout)
+
+    def cron(
+        self,
+        expression: str,
+        *,
+        tz: "str | ZoneInfo" = "UTC",
+        name: str | None = None,
+        timeout: float | None = None,
+    ) -> Callable[[F], F]:
+        """As ``every``, at the times of a five-field cron expression in the zone ``tz``."""
+        from moorline._handling.timetable import Cron
+
+        return self._scheduled(Cron(expression, tz), name, timeout)
+
+    def _scheduled(
+        self, timetable: "Timetable", name: str | None, timeout: float | None
+    ) -> Callable[[F], F]:
+        from moorline._handling.timetable import Schedule
+
+        limit = None if timeout is None else seconds("timeout", timeout)
+
+        def register(function: F) -> F:
+            label = _queue_label("schedule", name or _name_of(function))
+            if label in self.schedules:
+                raise ConfigError(f"{self.name} already has a schedule {label!r}: give it a name=")
+            self.schedules[label] = Schedule(label, Signature(function), timetable, limit)
             return function
 
         return register
@@ -327,6 +372,12 @@ class Service:
             found,
             limit,
         )
+
+
+def _queue_label(kind: str, name: str) -> str:
+    if "." in check_name(kind, name):  # service a.b with c would share a queue with a with b.c
+        raise ConfigError(f"{name!r} cannot be a {kind} name: it has a dot")
+    return name
 
 
 def _label_of(queue: str) -> str:

@@ -40,8 +40,8 @@ class MemoryBroker:
     def __init__(self, name: str) -> None:
         self.url = f"memory://{name}"
         self._name = name
-        self._state = Broker()
         self._clock = MemoryClock()
+        self._state = Broker(self._clock.time)
         self._changes = 0  # how often its state has been touched
         self._posted: dict[object, asyncio.AbstractEventLoop] = {}  # callbacks yet to be run
         self._connections: list[MemoryConnection] = []

@@ -8,10 +8,12 @@ hold ``lock`` and pass the time in.
 import dataclasses
 import math
 import threading
+import time
 from bisect import bisect
 from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from itertools import chain
 
 from msgspec.structs import replace
@@ -76,7 +78,8 @@ class _Queue:
 
 
 class Broker:
-    def __init__(self) -> None:
+    def __init__(self, time_of_day: Callable[[], float] = time.time) -> None:
+        self.time_of_day = time_of_day  # only to stamp dead letters
         self.lock = threading.RLock()
         self.clear()
 
@@ -256,7 +259,8 @@ class Broker:
         if exchange == "" or exchange in self.exchanges:
             message = stored.message
             key = queue.spec.arguments.get("x-dead-letter-routing-key", message.routing_key)
-            death = {"queue": queue.spec.name, "routing-keys": [message.routing_key]}
+            when = datetime.fromtimestamp(self.time_of_day() // 1, UTC)
+            death = {"queue": queue.spec.name, "time": when, "routing-keys": [message.routing_key]}
             headers = {**(message.headers or {}), "x-death": [death]}
             onward = replace(message, exchange=exchange, routing_key=key, headers=headers)
             self._forward(queue, replace(onward, expiration=None), now)

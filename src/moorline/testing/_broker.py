@@ -11,6 +11,7 @@ from unittest.mock import ANY
 
 from moorline._codecs import CodecLike
 from moorline._errors import ConfigError
+from moorline._schedules.wire import PROBE, RECORD
 from moorline._transport import memory
 from moorline._transport.interface import Message
 from moorline.testing import _records
@@ -101,7 +102,8 @@ class MemoryBroker(memory.MemoryBroker):
         self._accepted.clear()
 
     def _on_accepted(self, message: Message) -> None:
-        self._accepted.append(message)
+        if message.type not in (RECORD, PROBE):
+            self._accepted.append(message)
 
     def _records(self, kind: Kind, pattern: str, codec: CodecLike | None) -> list[Record]:
         found = _records.read(list(self._accepted), codec)
@@ -151,7 +153,7 @@ class MemoryBroker(memory.MemoryBroker):
                 for end in connection.ends:
                     if not isinstance(end, memory.MemoryReceiver) or end.is_exclusive:
                         continue  # its worker says what of that waits for a retry
-                    if held := end.held:
+                    if held := _work_in(end):
                         busy.append(f"queue {end.address!r} is handling {_listed(held)}")
             for name, queue in self._state.queues.items():
                 if queue.ready and queue.consumers:
@@ -185,6 +187,11 @@ async def _wait(steps: _Steps) -> None:
     with closing(steps):
         for pause in steps:
             await asyncio.sleep(pause)
+
+
+def _work_in(receiver: memory.MemoryReceiver) -> list[Message]:
+    """A schedule's leader always holds its record."""
+    return [each for each in receiver.held if each.type != RECORD]
 
 
 def _listed(messages: list[Message]) -> str:

@@ -25,6 +25,11 @@ def document(service: Service) -> dict[str, Any]:
     for subscription in subscriptions(service, EventFormat()):
         for handler in subscription.handlers:
             described.add_handler(subscription, handler)
+    # No application sends a tick, so a schedule is not an operation.
+    schedules = {
+        name: each.timetable.rule | _prose(each.signature)
+        for name, each in service.schedules.items()
+    }
     return {
         "asyncapi": "3.0.0",
         "info": {"title": service.name, "version": service.version},
@@ -32,6 +37,7 @@ def document(service: Service) -> dict[str, Any]:
         "channels": described.channels,
         "operations": described.operations,
         "components": {"schemas": described.schemas.named},
+        **({"x-schedules": schedules} if schedules else {}),
     }
 
 

@@ -10,6 +10,8 @@ from moorline._cli.topology.plan import Leftovers, label
 from moorline._core.waiting import OPERATION_TIMEOUT
 from moorline._transport.interface import Connection
 
+_OF_SCHEDULES = "moorline.schedule.", "moorline.ticks."  # which hold a record, and no work
+
 
 async def prune(
     connection: Connection, stale: Leftovers, found: Inventory, force: bool
@@ -37,7 +39,7 @@ async def _reason_to_keep(
 ) -> str | None:
     if (await connection.inspect(queue.name)).consumers:
         return "a worker consumes it"
-    if force:
+    if force or queue.name.startswith(_OF_SCHEDULES):
         return None
     bindings = [
         each for each in found.bindings if each.queue == queue.name and not each.to_exchange

@@ -1,0 +1,1 @@
+"""Schedules: workers agree through the broker on who runs each tick."""

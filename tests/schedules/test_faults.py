@@ -1,0 +1,73 @@
+"""No tick runs twice, through restarts and kills of workers and of nodes."""
+
+import asyncio
+import itertools
+import random
+import time
+from collections import Counter
+
+import pytest
+
+from moorline.testing import eventually
+from tests.support.matrix import sized
+
+LOST_BY_A_KILL = 3
+
+
+@pytest.mark.own_cluster
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+@sized("seconds", 20, 600)
+async def test_three_workers_through_restarts_and_kills(cluster, processes, seconds):
+    chance = random.Random(17)
+    workers = list(await asyncio.gather(*(processes.worker("clockwork") for _ in range(3))))
+
+    def runs():
+        return processes.noted("second")
+
+    async def catch_up():
+        """Returns the tick that was the latest when it was called."""
+        now = time.time() // 1
+        await eventually(lambda: runs() and runs()[-1][0] > now, 60)
+        return now
+
+    async def replace(end):
+        """Mostly the leader, and at any moment of its round."""
+        leaders = [each for each in workers if each.pid == runs()[-1][2]]
+        victim = chance.choice(leaders * 6 + workers)
+        await asyncio.sleep(1 - time.time() % 1 + chance.choice([0, 0.005, 0.01, 0.03, 0.5]))
+        await end(victim)
+        workers[workers.index(victim)] = await processes.worker("clockwork")
+
+    async def restart():
+        await replace(lambda worker: worker.drain())
+
+    async def kill_worker():
+        await replace(lambda worker: asyncio.to_thread(worker.kill))
+
+    async def kill_node():
+        node = cluster.nodes[next(nodes)]
+        await asyncio.sleep(1 - time.time() % 1 + chance.choice([0, 0.005, 0.5]))
+        await asyncio.to_thread(node.kill)
+        await catch_up()
+        await asyncio.to_thread(cluster.start)
+        await asyncio.to_thread(node.wait_caught_up)
+
+    nodes, missed = itertools.cycle(range(3)), {}
+    faults = itertools.cycle([restart, kill_worker, restart, kill_node])
+    start = since = await catch_up()
+    while since < start + seconds or len(missed) < 3:
+        await (fault := next(faults))()
+        until = await catch_up()
+        lost = set(range(int(since) + 1, int(until) + 1)) - {run[0] for run in runs()}
+        missed.setdefault(fault.__name__, []).append(len(lost))
+        since = until
+
+    late = sorted(at - tick for tick, at, _ in runs())
+    print(f"{len(late)} ticks in {since - start:.0f} s; missed by each fault: {missed}")
+    print(f"late: median {late[len(late) // 2]:.3f} s, most {late[-1]:.1f} s")
+    assert [tick for tick, n in Counter(run[0] for run in runs()).items() if n > 1] == []
+    assert not any(missed["restart"])
+    assert max(missed["kill_worker"] + missed["kill_node"]) <= LOST_BY_A_KILL
+    assert late[0] >= 0
+    assert not [each.output for each in workers if "Traceback" in each.output]
