@@ -44,7 +44,7 @@ def test_a_bad_definition_is_refused_at_once(mistake, cause):
 @pytest.mark.parametrize(
     ("mistake", "cause"),
     [
-        (lambda s: None, "no methods and no event handlers"),
+        (lambda s: None, "no methods, event handlers or schedules"),
         (lambda s: s.method(unknown_type), "'Missing' is not defined"),
         (lambda s: s.method(socket_argument), "JSON cannot carry"),
         (lambda s: s.on("e", name="h")(lambda a, b: 1), "only the payload"),

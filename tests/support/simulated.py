@@ -12,9 +12,9 @@ _numbers = itertools.count()
 
 
 class Process:
-    def __init__(self, net, make_service):
+    def __init__(self, net, make_service, grace=0):
         self.deaths = 0
-        self._net, self._make_service = net, make_service
+        self._net, self._make_service, self._grace = net, make_service, grace
         self._started = asyncio.Event()
 
     def kill(self):
@@ -31,6 +31,11 @@ class Process:
         name = self._name
         return lambda: name not in self._net.dead
 
+    async def stop(self):
+        """As SIGTERM does. It starts again."""
+        self._life.cancel()
+        await asyncio.wait([self._life])
+
     async def die(self):
         """For a handler to await."""
         self.kill()
@@ -38,7 +43,7 @@ class Process:
 
     async def _live(self):
         self.bus = moorline.connect(URL, name=self._name)
-        async with self.bus, self.bus.serve(self._make_service(self), grace=0):
+        async with self.bus, self.bus.serve(self._make_service(self), grace=self._grace):
             self._started.set()
             await asyncio.Event().wait()
 
@@ -54,8 +59,8 @@ class Process:
 
 
 @asynccontextmanager
-async def process(net, make_service, *, restart=True):
-    made = Process(net, make_service)
+async def process(net, make_service, *, restart=True, grace=0):
+    made = Process(net, make_service, grace)
     supervising = asyncio.create_task(made._supervise(restart))
     try:
         await made._started.wait()
