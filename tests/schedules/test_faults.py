@@ -3,8 +3,10 @@
 import asyncio
 import itertools
 import random
+import signal
 import time
 from collections import Counter
+from functools import partial
 
 import pytest
 
@@ -71,3 +73,38 @@ async def test_three_workers_through_restarts_and_kills(cluster, processes, seco
     assert max(missed["kill_worker"] + missed["kill_node"]) <= LOST_BY_A_KILL
     assert late[0] >= 0
     assert not [each.output for each in workers if "Traceback" in each.output]
+
+
+@pytest.mark.own_cluster
+@pytest.mark.slow
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize("fault", ["frozen worker", "frozen node", "partition"])
+async def test_a_leader_that_is_cut_off_is_replaced_and_repeats_nothing_on_its_return(
+    cluster, processes, moorline_vhost, fault
+):
+    def runs():
+        return processes.noted("second")
+
+    async def run_more(count):
+        enough = len(runs()) + count
+        await eventually(lambda: len(runs()) >= enough and runs()[-1][0] > time.time() - 2, 120)
+
+    urls = [cluster.url_for(node.address, vhost=moorline_vhost) for node in cluster.nodes]
+    leader, *others = [await processes.worker("clockwork", "--url", url) for url in urls]
+    await run_more(1)
+    begin, end = {
+        "frozen worker": [partial(leader.send_signal, s) for s in (signal.SIGSTOP, signal.SIGCONT)],
+        "frozen node": (cluster.nodes[0].freeze, cluster.nodes[0].thaw),
+        "partition": (partial(cluster.partition, cluster.nodes[0]), cluster.heal),
+    }[fault]
+    await asyncio.to_thread(begin)
+    await eventually(lambda: runs()[-1][2] != leader.pid, 120)
+    await asyncio.to_thread(end)
+    await run_more(10)
+    for each in others:
+        await each.drain()
+    await run_more(2)
+    ticks = sorted(run[0] for run in runs())
+    pause, lost = max(at - tick for tick, at, _ in runs()), ticks[-1] - ticks[0] + 1 - len(ticks)
+    print(f"{fault}: at most {pause:.1f} s late, and {lost:.0f} missed")
+    assert len(set(ticks)) == len(ticks)

@@ -88,6 +88,19 @@ async def test_a_tick_writes_in_the_inboxs_transaction(bus, broker, db, db_url):
         assert list(connection.scalars(table.select())) == [1, 3]
 
 
+async def test_a_tick_may_call_its_own_service(bus, broker):
+    service, results = moorline.Service("s"), []
+    service.method(name="double")(lambda n: 2 * n)
+
+    @service.every(60)
+    async def job(context: moorline.Context):
+        results.append(await context.bus.client("s").call("double", n=context.tick.minute))
+
+    async with bus.serve(service):
+        await broker.advance(120)
+    assert results == [2, 4]
+
+
 async def test_a_handler_that_wants_a_payload_is_refused(bus):
     service = moorline.Service("s")
     service.every(1, name="job")(lambda order: None)
@@ -100,9 +113,9 @@ async def test_a_nightly_job_runs_once_a_night_when_the_clocks_change(bus, broke
     start = datetime(broker.now().year + 1, month, 23, 12, tzinfo=UTC)
     broker.jump((start - broker.now()).total_seconds())
     async with bus.serve(ticking(ticks, "30 2 * * *", tz="Europe/Paris")):
-        await broker.advance(8 * DAY)
-    assert [each.day for each in ticks] == list(range(24, 32))
-    assert len({each.utcoffset() for each in ticks}) == 2 or ticks[-1].weekday() == 6
+        await broker.advance(9 * DAY)
+    assert [each.day for each in ticks] == [*range(24, 32), 1]
+    assert len({each.utcoffset() for each in ticks}) == 2
 
 
 @pytest.mark.parametrize(("away", "runs"), [(35, [10, 20, 30]), (HOUR + 5, [HOUR])])
@@ -208,7 +221,7 @@ async def test_a_wrong_clock_moves_no_tick(connect, broker, ticks, ahead, caplog
     for worker in workers:
         await broker.advance(30)
         wrong.ahead *= -1  # it is set wrong the other way, also while it leads
-        await broker.advance(30) if worker is not workers[1] else await broker.advance(32)
+        await broker.advance(31)
         await worker.stop()
     assert gaps(ticks) == [10] * 17
     assert max(map(abs, late)) < 1.1

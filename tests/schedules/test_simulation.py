@@ -109,16 +109,16 @@ async def test_no_message_is_held_for_a_minute_between_ticks(net, broker):
 @in_virtual_time
 async def test_nor_during_a_long_run_which_no_other_overlaps(net, broker):
     ticks, end = [], asyncio.Event()
-    async with process(net, lambda _: ticking(ticks, 5, end.wait)):
-        async with process(net, lambda _: ticking(ticks, 5, end.wait)):
-            assert await longest_hold(broker, 200) < 60
-            broker.block()
-            assert await longest_hold(broker, 200) < 60
-            broker.unblock()
-            await asyncio.sleep(30)
-            assert len(ticks) == 1
-            end.set()
-            await asyncio.sleep(20)
+    a, b = [process(net, lambda _: ticking(ticks, 5, end.wait)) for _ in range(2)]
+    async with a, b:
+        assert await longest_hold(broker, 200) < 60
+        broker.block()
+        assert await longest_hold(broker, 200) < 60
+        broker.unblock()
+        await asyncio.sleep(30)
+        assert len(ticks) == 1
+        end.set()
+        await asyncio.sleep(20)
     assert gaps(ticks)[0] > 400
     assert set(gaps(ticks)[1:]) == {5}
 

@@ -21,7 +21,7 @@ from datetime import UTC, datetime
 from moorline._broker.outgoing import Destination, Outgoing
 from moorline._broker.session import Session
 from moorline._core.waiting import at_most
-from moorline._errors import MoorlineError
+from moorline._errors import ConfigError, MoorlineError
 from moorline._schedules import wire
 from moorline._schedules.due import clock_offset
 from moorline._schedules.wire import Record
@@ -37,6 +37,8 @@ _ROUND_TRIP = 3.0  # after so long, a message or its delivery may have been lost
 _WRITES = 3
 _IN_TRANSIT = 2.0  # for a record on its way from the last leader, and for two clocks to differ by
 _PREFETCH, _POLL = 100, 0.05
+
+_CLAIMS, _COPIES = Destination("claims of ticks"), Destination("records of schedules")
 
 
 @dataclass(slots=True)
@@ -111,7 +113,8 @@ class Claims:
             awaited = await self._send_round(message)
             if awaited.answer is not None:
                 if self.record == record:
-                    self._send(wire.record_for(self._queues.status.name, record))
+                    copy = wire.record_for(self._queues.status.name, record)
+                    self._send(_COPIES, copy, lambda _: None)  # the next replaces one that fails
                 return awaited.is_won
             if self.terms != term:
                 break
@@ -157,7 +160,7 @@ class Claims:
 
     async def _send_round(self, message: Message) -> _Awaited:
         awaited = self._awaited = _Awaited(message.message_id)
-        withdraw = self._send(message)
+        withdraw = self._send(_CLAIMS, message, self._note_outcome)
         try:
             await self.wait(lambda: awaited.answer, _ROUND_TRIP)
         finally:
@@ -166,14 +169,17 @@ class Claims:
                 withdraw()
         return awaited
 
-    def _send(self, message: Message) -> Callable[[], object]:
-        def done(error: MoorlineError | None) -> None:
-            if message.routing_key == self._queues.claims.name:
-                self.trouble = f"queue {message.routing_key!r}: {error}" if error else None
+    def _note_outcome(self, error: MoorlineError | None) -> None:
+        if isinstance(error, ConfigError) and not self.trouble:
+            log.error("a schedule cannot run: %s", error)
+        self.trouble = f"queue {self._queues.claims.name!r}: {error}" if error else None
 
+    def _send(
+        self, to: Destination, message: Message, done: Callable[[MoorlineError | None], None]
+    ) -> Callable[[], object]:
         # It ends before the wait for it does, so that its failure is heard of.
         outgoing = Outgoing(message, self._session.loop.time() + 0.9 * _ROUND_TRIP, done)
-        publisher = self._session.publisher(Destination(message.routing_key))
+        publisher = self._session.publisher(to)
         publisher.submit(outgoing)
         return lambda: publisher.withdraw(outgoing)
 

@@ -7,25 +7,24 @@ import socket
 from collections.abc import Awaitable, Callable, Iterator
 from datetime import datetime, timedelta
 from functools import partial
-from typing import Any
 
 from moorline._broker import hooks, supervisor
 from moorline._core.waiting import CLOSE_TIMEOUT, at_most
-from moorline._errors import ConfigError
+from moorline._errors import ConfigError, MoorlineError
 from moorline._handling.context import Context
 from moorline._handling.invocation import Invocation
 from moorline._handling.once import ClaimSpec
 from moorline._handling.pipeline import Outcome, Pipeline, WorkerContext
 from moorline._handling.timetable import Schedule
 from moorline._schedules.claims import RENEWAL, Claims
-from moorline._schedules.due import due
+from moorline._schedules.due import CATCH_UP, due
 from moorline._schedules.wire import Queues, Record
 from moorline._transport.interface import Delivery, Message
 
 log = logging.getLogger("moorline")
 
 _TICKS_SHOWN = 5
-_POLL = 0.005
+_POLL = 0.01
 
 
 class TickJob(Invocation):
@@ -65,13 +64,11 @@ class Ticker(Pipeline[TickJob]):
         self.session.clock.wait_for(self._unfinished_work)
 
     async def wait_started(self) -> None:
-        """The only worker of a new schedule returns once its ticks are being counted."""
+        """Until the schedule has a record, from which its ticks are counted."""
         session, claims = self.session, self._claims
         await session.wait_started(claims.consumer, session.start_timeout)
-        async with at_most(2 * CLOSE_TIMEOUT):
-            while claims.record is None:
-                if (state := await claims.consumer.inspect()) and state.consumers > 1:
-                    break
+        async with at_most(2 * CLOSE_TIMEOUT, MoorlineError), session.borrow() as connection:
+            while not (claims.record or (await connection.inspect(self._queues.status.name)).ready):
                 await asyncio.sleep(_POLL)
 
     async def stop_claiming(self, timeout: float) -> None:
@@ -86,9 +83,6 @@ class Ticker(Pipeline[TickJob]):
         if self._tasks:
             await asyncio.gather(*map(supervisor.stop, self._tasks))
             await self._claims.consumer.close()
-
-    def request_context_of(self, job: TickJob) -> dict[str, Any]:
-        return {}
 
     def drop_lost(self) -> None:
         """No tick waits here."""
@@ -123,6 +117,8 @@ class Ticker(Pipeline[TickJob]):
         """It claims the tick that is due, if one may start. Returns how far it reaches."""
         claims, timetable, tick = self._claims, self._timetable, None
         through = self._through(now := claims.now())
+        if through > now + CATCH_UP:
+            log.warning("%s has run up to %s, by a clock that was ahead", self._label, through)
         if self._running is None and not self._is_stopping:
             tick = due(timetable, through, now, self._overran_in == claims.terms)
         upcoming = [tick or through]

@@ -31,10 +31,12 @@ class Queues:
     def __init__(self, service: str, schedule: str) -> None:
         name = f"moorline.ticks.{service}.{schedule}"
         to_itself = {"x-dead-letter-exchange": "", "x-dead-letter-routing-key": name}
-        self.claims = declarations.quorum(name, {"x-single-active-consumer": True} | to_itself)
+        alone = {"x-single-active-consumer": True, "x-overflow": "reject-publish"}
+        self.claims = declarations.quorum(name, alone | to_itself)
         #: Has a copy of the record, since nobody but the leader can read the claims.
         self.status = declarations.quorum(
-            f"moorline.schedule.{service}.{schedule}", {"x-max-length": 1}
+            f"moorline.schedule.{service}.{schedule}",
+            {"x-max-length": 1, "x-overflow": "drop-head"},
         )
         needs = {Feature.SINGLE_ACTIVE: "A schedule needs RabbitMQ"}
         self.source = QueueSpec(name, Topology(queues=(self.claims, self.status), needs=needs))
