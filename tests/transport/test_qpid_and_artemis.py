@@ -364,6 +364,7 @@ async def test_with_an_inbox_an_unmarked_redelivery_does_not_run_twice(peer, con
         (lambda s: s.on("e", name="h"), r"broker cannot delay a retry.*attempts=1"),
         (lambda s: s.on("e", name="h", retry=ONCE, single_active=True), "one consumer at a time"),
         (lambda s: s.on("e", name="h", retry=ONCE, ordered=True), "In place of ordered"),
+        (lambda s: s.every(1, name="h"), "A schedule needs RabbitMQ"),
         (lambda s: s.on("e", name="new", retry=ONCE), r"no queue 'moorline.events.s.new'.*create"),
         (lambda s: partial(s.method, name="m"), r"mark a request.*inbox"),
     ],
