@@ -108,3 +108,4 @@ async def test_a_leader_that_is_cut_off_is_replaced_and_repeats_nothing_on_its_r
     pause, lost = max(at - tick for tick, at, _ in runs()), ticks[-1] - ticks[0] + 1 - len(ticks)
     print(f"{fault}: at most {pause:.1f} s late, and {lost:.0f} missed")
     assert len(set(ticks)) == len(ticks)
+    assert lost <= LOST_BY_A_KILL

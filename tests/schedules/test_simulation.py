@@ -62,7 +62,7 @@ async def play(net, broker, fault_count):
             before, started = len(ticks), time.time()
             await inject(fault)
             while ticks[-1].timestamp() < max(started + 25, time.time() - 2):
-                assert time.time() < started + 120, f"no ticks after a {fault}"
+                assert time.time() < started + 80, f"no ticks after a {fault}"
                 await asyncio.sleep(1)
             steps = gaps(sorted(ticks[before - 1 :]))
             assert sum(steps) - len(steps) <= COSTS[fault], fault
@@ -82,6 +82,16 @@ def test_no_tick_runs_twice_and_few_are_lost(seeds):
             raise
         finally:
             broker.discard()
+
+
+@in_virtual_time
+async def test_a_restart_at_any_moment_of_a_claim_loses_no_tick(net, broker):
+    ticks = []
+    async with process(net, lambda _: ticking(ticks, 1), grace=5) as worker:
+        for step in range(50):
+            await asyncio.sleep(8 - time.time() % 1 + step / 50)
+            await worker.stop()
+    assert set(gaps(ticks)) == {1}
 
 
 async def longest_hold(broker, seconds):

@@ -61,7 +61,7 @@ def test_the_next_tick_is_due_after_a_short_gap_and_the_latest_after_a_long(
     if not (passed := passed[1:]):
         assert due(timetable, through, now, overran) is None
     else:
-        skips = overran or now - passed[0] > timedelta(minutes=1)
+        skips = overran or now - passed[0] > timedelta(minutes=2)
         assert due(timetable, through, now, overran) == passed[-1 if skips else 0]
 
 

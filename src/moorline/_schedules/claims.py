@@ -31,10 +31,10 @@ log = logging.getLogger("moorline")
 
 #: A leader replaces its record so often, and the others see whether they have become the leader.
 RENEWAL = 15.0
-#: RabbitMQ's consumer timeout is a minute at the least.
-_LONGEST_HOLD = 45.0
 _ROUND_TRIP = 3.0  # after so long, a message or its delivery may have been lost with a node
 _WRITES = 3
+# In round trips. That outlasts an election, and not the shortest consumer timeout of a minute.
+_PATIENCE = 5
 _IN_TRANSIT = 2.0  # for a record on its way from the last leader, and for two clocks to differ by
 _PREFETCH, _POLL = 100, 0.05
 
@@ -57,7 +57,7 @@ class Claims:
         self._session, self._queues = session, queues
         self._held: Delivery | None = None
         self._held_record: Record | None = None
-        self._held_since = 0.0
+        self._unanswered = 0  # round trips of this leader, since it last received a record
         self._is_leading = self._is_informed = self._has_been_lost = False
         self._awaited: _Awaited | None = None
         self._offset = 0.0
@@ -120,16 +120,19 @@ class Claims:
                 break
         return False
 
-    def limit_hold(self, must_lead: bool) -> None:
-        """If the record cannot be replaced, as in an alarm, give it back. Another may do better."""
-        held, loop = self._held, self._session.loop
-        if held is None or loop.time() < self._held_since + _LONGEST_HOLD:
+    def yield_if_stalled(self, must_lead: bool) -> None:
+        """A leader whose messages do not come back gives up the lead: another may do better.
+
+        If it ``must_lead``, it gives back only the record, which then returns to it.
+        """
+        if self._unanswered < _PATIENCE:
             return
-        self._held = self._held_record = None
-        if must_lead:
+        self._unanswered, held = 0, self._held
+        if not must_lead and self.consumer.receiver is not None:
+            self.consumer.receiver.abandon(Fault("what this worker writes does not come back"))
+        elif held is not None:
+            self._held = self._held_record = None
             held.receiver.requeue(held.tag)
-        else:
-            held.receiver.abandon(Fault("this worker cannot renew the schedule's record"))
 
     @property
     def _is_attached(self) -> bool:
@@ -166,6 +169,7 @@ class Claims:
         finally:
             self._awaited = None
             if awaited.answer is None:
+                self._unanswered += self._is_leading
                 withdraw()
         return awaited
 
@@ -211,13 +215,13 @@ class Claims:
         spare: Delivery | None = delivery
         if self._held_record is None or record.through >= self._held_record.through:
             spare, self._held, self._held_record = self._held, delivery, record
-            self._held_since = self._session.loop.time()
+            self._unanswered = 0
         if spare is not None:
             spare.receiver.ack(spare.tag)
 
     def _on_lost(self) -> None:
         self._held = self._held_record = None
         self._is_leading = self._is_informed = False
-        self._has_been_lost = True
+        self._has_been_lost, self._unanswered = True, 0
         self.terms += 1
         self.wake()

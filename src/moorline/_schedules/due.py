@@ -4,8 +4,8 @@ from datetime import datetime, timedelta
 
 from moorline._handling.timetable import Timetable
 
-#: After a gap of no more than this, as a restart or a failover makes, every tick still runs.
-CATCH_UP = timedelta(seconds=60)
+#: After a gap of no more than this, every tick still runs. A hung node makes one of 75 s.
+CATCH_UP = timedelta(minutes=2)
 
 
 def due(timetable: Timetable, through: datetime, now: datetime, overran: bool) -> datetime | None:

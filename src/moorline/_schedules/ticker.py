@@ -105,7 +105,7 @@ class Ticker(Pipeline[TickJob]):
         except ConfigError:  # which the worker's start raises
             return
         while True:
-            claims.limit_hold(must_lead=self._running is not None)
+            claims.yield_if_stalled(must_lead=self._running is not None)
             if await claims.lead():
                 term = claims.terms
                 async with self._claiming:

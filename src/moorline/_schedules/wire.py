@@ -39,7 +39,8 @@ class Queues:
             {"x-max-length": 1, "x-overflow": "drop-head"},
         )
         needs = {Feature.SINGLE_ACTIVE: "A schedule needs RabbitMQ"}
-        self.source = QueueSpec(name, Topology(queues=(self.claims, self.status), needs=needs))
+        topology = Topology(queues=(self.claims, self.status), needs=needs)
+        self.source = QueueSpec(name, topology, probe=True)
 
 
 def record_for(queue: str, record: Record) -> Message:
