@@ -45,7 +45,7 @@ class Ticker(Pipeline[TickJob]):
             )
         self._queues = Queues(service, schedule.name)
         super().__init__(worker, self._queues.claims.name, 1, {signature: schedule.name})
-        self._schedule, self._timetable = schedule, schedule.timetable
+        self._definition, self._timetable = schedule, schedule.timetable
         self._label = f"{service}.{schedule.name}"
         self._tasks: list[asyncio.Task[None]] = []
         self._claiming = asyncio.Lock()
@@ -174,7 +174,7 @@ class Ticker(Pipeline[TickJob]):
         delivery = Delivery(Message("", self._queue, b"", id), receiver, 0, 0)
         if hooks.tracer is not None:
             hooks.tracer.received(delivery, self._queues.source, None)
-        job = TickJob(delivery, self._schedule, tick)
+        job = TickJob(delivery, self._definition, tick)
         if self._bind(job):
             self.scheduler.start_now(job)  # also if the worker has begun to stop since the claim
             self._running = self.scheduler.running[job]
@@ -205,7 +205,7 @@ class Ticker(Pipeline[TickJob]):
         return self._worker.make_context(
             id=job.message_id,
             kind="tick",
-            name=self._schedule.name,
+            name=self._definition.name,
             tick=job.tick.astimezone(self._timetable.zone),
             deadline=self._monotonic_deadline(job),
         )
