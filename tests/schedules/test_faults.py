@@ -75,12 +75,22 @@ async def test_three_workers_through_restarts_and_kills(cluster, processes, seco
     assert not [each.output for each in workers if "Traceback" in each.output]
 
 
+@pytest.fixture
+def node(cluster, moorline_vhost):
+    """RabbitMQ 3 stays split after a minute's silence, until that node is restarted."""
+    yield (node := cluster.nodes[0])
+    cluster.heal()
+    node.kill()
+    cluster.start()
+    node.wait_caught_up()
+
+
 @pytest.mark.own_cluster
 @pytest.mark.slow
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize("fault", ["frozen worker", "frozen node", "partition"])
 async def test_a_leader_that_is_cut_off_is_replaced_and_repeats_nothing_on_its_return(
-    cluster, processes, moorline_vhost, fault
+    cluster, node, processes, moorline_vhost, fault
 ):
     def runs():
         return processes.noted("second")
@@ -89,13 +99,13 @@ async def test_a_leader_that_is_cut_off_is_replaced_and_repeats_nothing_on_its_r
         enough = len(runs()) + count
         await eventually(lambda: len(runs()) >= enough and runs()[-1][0] > time.time() - 2, 120)
 
-    urls = [cluster.url_for(node.address, vhost=moorline_vhost) for node in cluster.nodes]
+    urls = [cluster.url_for(each.address, vhost=moorline_vhost) for each in cluster.nodes]
     leader, *others = [await processes.worker("clockwork", "--url", url) for url in urls]
     await run_more(1)
     begin, end = {
         "frozen worker": [partial(leader.send_signal, s) for s in (signal.SIGSTOP, signal.SIGCONT)],
-        "frozen node": (cluster.nodes[0].freeze, cluster.nodes[0].thaw),
-        "partition": (partial(cluster.partition, cluster.nodes[0]), cluster.heal),
+        "frozen node": (node.freeze, node.thaw),
+        "partition": (partial(cluster.partition, node), cluster.heal),
     }[fault]
     await asyncio.to_thread(begin)
     await eventually(lambda: runs()[-1][2] != leader.pid, 120)
