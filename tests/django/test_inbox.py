@@ -8,6 +8,7 @@ import sqlalchemy as sa
 import moorline
 from moorline.testing import eventually
 from tests.support.django import entries, first_on, on, stored
+from tests.support.tools import waiting_dead
 
 FAULTS = None, "raise", "commit", "set_rollback", "swallow", "hook"
 
@@ -123,3 +124,15 @@ async def test_an_inbox_that_atomic_cannot_commit_to_is_refused_at_the_start(
     assert await worker.exit_code() == 2
     assert complaint in worker.output
     assert "Traceback" not in worker.output
+
+
+@on("postgresql", slow=["mariadb", "sqlite"])
+async def test_a_batch_is_one_atomic_block_without_its_copies(project, processes, bus, db):
+    await project.run()
+    worker = await project.worker("bulk")
+    for number in (0, 1, 1, 2, 3, 4, 0, 5):
+        await bus.publish("payment", number, id=str(number))
+    await waiting_dead(bus, "bulk", 1)
+    await eventually(lambda: len(entries(db)) >= 5)
+    await worker.drain()
+    assert entries(db) == [0, 1, 2, 4, 5]

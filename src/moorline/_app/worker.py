@@ -296,9 +296,8 @@ class Worker:
             await asyncio.gather(self._consumers.close(), *(p.stop() for p in self._pipelines))
 
     def _handlers(self) -> list[asyncio.Task[Any]]:
-        return [
-            task for pipeline in self._pipelines for task in pipeline.scheduler.running.values()
-        ]
+        tasks = (task for each in self._pipelines for task in each.scheduler.running.values())
+        return list(dict.fromkeys(tasks))  # the events of a batch share one
 
     async def _wait_handlers(self, timeout: float) -> None:
         if running := self._handlers():

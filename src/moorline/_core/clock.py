@@ -26,3 +26,8 @@ class Clock:
 
     def wait_for(self, unfinished: Callable[[], Iterable[str]]) -> None:
         """A test's clock does not advance while this method, which is held weakly, names work."""
+
+    def do_not_wait_for(self, queues: Callable[[], Iterable[str]]) -> None:
+        """This method, held weakly, names queues whose messages wait for a timer. A test's clock
+        advances all the same.
+        """

@@ -1,5 +1,6 @@
 """Tables with a version, and the few statements that differ between databases."""
 
+import json
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -16,6 +17,7 @@ from moorline._errors import ConfigError, DatabaseError
 _MYSQL = ("mysql", "mariadb")
 _LOCK = int.from_bytes(b"moorline")
 _LOCK_WAIT_TIMEOUT = 1205  # MariaDB's error
+_LOCK_NOT_AVAILABLE = "55P03"  # PostgreSQL's
 
 BYTES = sa.LargeBinary().with_variant(mysql.LONGBLOB(), *_MYSQL)
 
@@ -156,26 +158,81 @@ def _locked(connection: sa.Connection) -> Iterator[None]:
 
 def insert_new(connection: sa.Connection, table: sa.Table, /, **values: Any) -> bool:
     """Insert unless the key is taken. It waits for a transaction that is inserting the same key."""
-    statement: sa.Insert
+    return _inserted(connection, _insert_ignoring(connection, table).values(values)) == 1
+
+
+def _insert_ignoring(connection: sa.Connection, table: sa.Table) -> sa.Insert:
     if connection.dialect.name in _MYSQL:
-        statement = sa.insert(table).prefix_with("IGNORE")
-    elif connection.dialect.name == "postgresql":
-        statement = postgresql.insert(table).on_conflict_do_nothing()
-    else:
-        statement = sqlite.insert(table).on_conflict_do_nothing()
-    return _inserted(connection, statement.values(values))
+        return sa.insert(table).prefix_with("IGNORE")
+    if connection.dialect.name == "postgresql":
+        return postgresql.insert(table).on_conflict_do_nothing()
+    return sqlite.insert(table).on_conflict_do_nothing()
 
 
 def insert_new_nowait(connection: sa.Connection, table: sa.Table, /, **values: Any) -> bool | None:
     """As ``insert_new``, but on MariaDB it returns None where that would wait."""
     if not is_mariadb(connection):
         return insert_new(connection, table, **values)
+    count = _unless_locked(connection, _InsertNowait(table).prefix_with("IGNORE").values(values))
+    return None if count is None else count == 1
+
+
+def insert_all_new(
+    connection: sa.Connection, table: sa.Table, ids: Sequence[str], /, **values: Any
+) -> int | None:
+    """Insert a row with those values for each id that is not taken, and count them.
+
+    None if another transaction is inserting one. On PostgreSQL, ours can then only roll back.
+    """
+    same = (v if isinstance(v, sa.ColumnElement) else sa.literal(v) for v in values.values())
+    insert = _insert_ignoring(connection, table)
+    if is_mariadb(connection):
+        insert = _InsertNowait(table).prefix_with("IGNORE")
+    # SQLite needs the WHERE, to tell ON CONFLICT from a join's ON.
+    rows = sa.select(_column_of(connection, ids), *same).where(sa.true())
+    insert = insert.from_select(["id", *values], rows)
+    if connection.dialect.name != "postgresql":
+        return _unless_locked(connection, insert)
+    before = connection.scalar(sa.select(sa.func.current_setting("lock_timeout")))
+    connection.execute(sa.select(sa.func.set_config("lock_timeout", "50ms", True)))
+    if (count := _unless_locked(connection, insert)) is not None:
+        connection.execute(sa.select(sa.func.set_config("lock_timeout", before, True)))
+    return count
+
+
+def among(
+    connection: sa.Connection, column: sa.ColumnElement[str], ids: Sequence[str]
+) -> sa.ColumnElement[bool]:
+    if connection.dialect.name == "postgresql":
+        return column == sa.any_(_array_of(ids))
+    return column.in_(ids)
+
+
+def _array_of(ids: Sequence[str]) -> sa.ColumnElement[Any]:
+    """As one text, which drivers send many times faster than a list. No id has a comma."""
+    return sa.func.string_to_array(",".join(ids), ",")
+
+
+def _column_of(connection: sa.Connection, ids: Sequence[str]) -> sa.ColumnElement[Any]:
+    """A row for each id from one parameter, so that the statement is compiled once."""
+    if connection.dialect.name == "postgresql":
+        return sa.func.unnest(_array_of(ids))
+    if connection.dialect.name == "sqlite":
+        return sa.func.json_each(json.dumps(ids)).table_valued("value").c.value
+    columns = sa.literal_column("'$[*]' COLUMNS (value VARCHAR(255) PATH '$')", sa.String)
+    return sa.func.json_table(json.dumps(ids), columns).table_valued("value").c.value
+
+
+def _unless_locked(connection: sa.Connection, insert: sa.Insert) -> int | None:
     try:
-        return _inserted(connection, _InsertNowait(table).prefix_with("IGNORE").values(values))
-    except sa.exc.OperationalError as error:
-        if error.orig is None or error.orig.args[0] != _LOCK_WAIT_TIMEOUT:
-            raise
-        return None
+        return _inserted(connection, insert)
+    except sa.exc.DBAPIError as error:
+        # Django wraps the driver's error, and each driver has its own name for the state.
+        for cause in (error.orig, error.orig and error.orig.__cause__):
+            state = getattr(cause, "sqlstate", None) or getattr(cause, "pgcode", None)
+            if state == _LOCK_NOT_AVAILABLE or (cause and cause.args[:1] == (_LOCK_WAIT_TIMEOUT,)):
+                return None
+        raise
 
 
 class _InsertNowait(sa.Insert):
@@ -188,8 +245,8 @@ def _compile(insert: sa.Insert, compiler: SQLCompiler, **options: Any) -> str:
     return f"SET STATEMENT innodb_lock_wait_timeout = 0 FOR {plain}"
 
 
-def _inserted(connection: sa.Connection, insert: sa.Insert) -> bool:
-    return connection.execute(insert, execution_options={"preserve_rowcount": True}).rowcount == 1
+def _inserted(connection: sa.Connection, insert: sa.Insert) -> int:
+    return connection.execute(insert, execution_options={"preserve_rowcount": True}).rowcount
 
 
 def delete_rows(connection: sa.Connection, table: sa.Table, /, **keys: Sequence[Any]) -> None:

@@ -161,6 +161,9 @@ class OrderedProcessor(EventProcessor):
         self._line_up(job)
 
     def _start(self, job: EventJob) -> Coroutine[Any, Any, None]:
+        return self._divert(job) or super()._start(job)
+
+    def _divert(self, job: EventJob) -> Coroutine[Any, Any, None] | None:
         delivery = job.delivery
         self._spool.take(delivery)
         if delivery.redeliveries:
@@ -170,7 +173,7 @@ class OrderedProcessor(EventProcessor):
                 job.turn.started += 1
                 is_uncounted = job.turn.consumer.source.is_foreign  # as by a classic queue
                 job.suspect = delivery.redeliveries >= _SUSPECT or is_uncounted
-        return super()._start(job) if job.refuse is None else self._outlast_deploy(job, job.refuse)
+        return None if job.refuse is None else self._outlast_deploy(job, job.refuse)
 
     async def _resume_waiting(self, job: EventJob, attempt: int, due: float) -> None:
         self._postpone(job, attempt, due - self._session.clock.time())
@@ -186,16 +189,20 @@ class OrderedProcessor(EventProcessor):
         return self._run(job)  # it is bound already, for its key
 
     async def _run(self, job: EventJob) -> None:
+        if await self._make_ready(job):
+            await super()._run(job)
+
+    async def _make_ready(self, job: EventJob) -> bool:
         if (turn := job.turn) is not None and not (turn.is_certain() or await turn.wait_certain()):
-            return
+            return False
         if job.is_forgotten:
             try:
                 job.event = self._read(job.delivery)
                 self._binders[job.handler](job)
             except _json.Malformed as error:
                 self._malformed(job, error)
-                return
-        await super()._run(job)
+                return False
+        return True
 
     def _is_copy(self, job: EventJob) -> bool:
         """Once a key has gone back to an earlier event, those after it must follow again."""

@@ -110,6 +110,10 @@ class EventProcessor(Pipeline[EventJob]):
             h.signature: h.signature.name if subscription.foreign else h.name for h in handlers
         }
         super().__init__(worker, subscription.queue, first.limits.concurrency, names)
+        if first.limits.batch or first.limits.rate:
+            from moorline._handling.batches import pace  # only for those who use it
+
+            pace(self, first.limits)
         self._subscription = subscription
         self._handler_for = lru_cache(1024)(self._find_handler)
         self._in_order = bool(first.ordered) or first.limits.concurrency == 1
@@ -155,7 +159,7 @@ class EventProcessor(Pipeline[EventJob]):
             self._quarantine.admit(Job(delivery), own)
             return
         if (job := self._job_for(delivery, None)) is not None:
-            job.suspect = bool(returns) or uncounted
+            job.suspect, job.quarantined = bool(returns) or uncounted, returns is not None
             self._submit(job)
 
     async def stop(self) -> None:
@@ -244,7 +248,7 @@ class EventProcessor(Pipeline[EventJob]):
     def _adopt(self, copy: Delivery) -> bool:
         """A handler that outlived its channel settles the redelivered copy, which need not run."""
         lost = [job for job in self.scheduler.running if not job.delivery.live]
-        for job in lost:
+        for job in (each for each in lost if each.delivery.message.body == copy.message.body):
             if identity(job.delivery.message) == identity(copy.message):
                 job.delivery = copy
                 self._session.counters.duplicates += 1

@@ -8,12 +8,12 @@ from moorline._errors import ConfigError
 from moorline._handling import dependencies, middleware
 from moorline._handling.invocation import Invocation
 from moorline._handling.service import Service
-from moorline._handling.signature import Signature
+from moorline._handling.signature import BatchSignature, Signature
 from moorline._threads.nesting import Step
 
 
 class Recovered(Exception):
-    """Rolls the inbox's transaction back, when a middleware has made a result of a failure."""
+    """A middleware made a result of a failure. This rolls a transaction back, or splits a batch."""
 
     def __init__(self, result: object) -> None:
         self.result = result
@@ -36,8 +36,11 @@ class Chain:
             )
         if len({each.transaction_is_djangos for each in takers}) > 1:
             raise ConfigError(f"{handler.name} takes both Django's connection and SQLAlchemy's")
+        self._has_rate = any(
+            h.limits.rate for h in service.event_handlers if h.signature is handler
+        )
         #: Whether the handler can just be called with its arguments.
-        self.is_bare = not (service.middlewares or handler.is_supplied or timeout)
+        self.is_bare = not (service.middlewares or handler.is_supplied or timeout or self._has_rate)
         self._compose()
 
     def step(self) -> Step[Invocation]:
@@ -59,8 +62,8 @@ class Chain:
         self.wants_context = bool(service.middlewares) or any(
             each.context_parameter for each in (handler, *providers.values())
         )
-        step = dependencies.around(handler, providers)
-        if self.transaction is not None and service.middlewares:
+        step = dependencies.around(handler, providers, tells_start=self._has_rate)
+        if service.middlewares and (self.transaction or isinstance(handler, BatchSignature)):
             step = step.within(_note_async if step.is_async else _note, step.is_async)
             step = middleware.around(step, service.middlewares)
             step = step.within(_undo_async if step.is_async else _undo, step.is_async)

@@ -25,6 +25,7 @@ class Context(msgspec.Struct, frozen=True, kw_only=True):
     redelivered: bool = False  # this attempt may have been started before
     deadline: float | None = None  # the caller's or the time limit, as time.monotonic() counts
     tick: datetime | None = None  # when a schedule's run was due, in the schedule's zone
+    batch: "tuple[Context, ...]" = ()  # for a batch: that of each event, in the list's order
 
     def __repr__(self) -> str:
         """Without the headers and the request context, which may hold tokens."""

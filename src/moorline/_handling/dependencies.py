@@ -40,8 +40,10 @@ def resolve(
     return found
 
 
-def around(handler: Signature, providers: Mapping[Function, Signature]) -> Step[Invocation]:
-    step = Step(partial(_call, handler), handler.runs_on_loop)
+def around(
+    handler: Signature, providers: Mapping[Function, Signature], *, tells_start: bool
+) -> Step[Invocation]:
+    step = Step(partial(_tell_and_call if tells_start else _call, handler), handler.runs_on_loop)
     for function, provider in reversed(list(providers.items())):
         make = provider.function
         if not (inspect.isroutine(make) or isinstance(make, type | partial)):
@@ -76,6 +78,11 @@ def _call(handler: Signature, job: Invocation) -> Any:
     if not handler.runs_on_loop and inspect.isawaitable(result):  # behind a plain decorator
         return job.bridge.on_loop(partial(_same, result))
     return result
+
+
+def _tell_and_call(handler: Signature, job: Invocation) -> Any:
+    job.on_start()
+    return _call(handler, job)
 
 
 def _same(value: Any) -> Any:

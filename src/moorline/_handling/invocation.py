@@ -14,7 +14,16 @@ from moorline._transport.interface import Delivery
 class Invocation(Job):
     __slots__ = (
         *("__weakref__", "arguments", "bridge", "context", "handler", "has_failed", "is_settled"),
-        *("is_stuck", "limit", "overdue", "pipeline", "provided"),
+        *(
+            "group",
+            "is_stuck",
+            "limit",
+            "on_start",
+            "overdue",
+            "pipeline",
+            "provided",
+            "quarantined",
+        ),
     )
 
     arguments: dict[str, Any]
@@ -24,6 +33,7 @@ class Invocation(Job):
     context: Context
     provided: dict[Callable[..., Any] | None, Any]  # by dependency. None is the transaction.
     has_failed: bool  # in the handler or a dependency, whatever a middleware makes of it
+    on_start: Callable[[], None]  # tells a rate limit, from any thread
 
     def __init__(self, delivery: Delivery) -> None:
         super().__init__(delivery)
@@ -32,6 +42,8 @@ class Invocation(Job):
         self.is_stuck = False  # it has gone on for as long again, and holds up others
         self.is_settled = False  # although it is still running
         self.pipeline: Any = None  # while it runs
+        self.group: object = None  # what it shares with the rest of its part of a split batch
+        self.quarantined = False
 
     @property
     def subject(self) -> Context:

@@ -1,6 +1,6 @@
 """What a worker asks of an inbox, in terms that need no database library."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from typing import Any, Protocol
@@ -17,6 +17,15 @@ class NotRun(Enum):
 
 
 @dataclass(frozen=True, slots=True)
+class BatchSpec:
+    """Work for many messages, which runs if any of them can be claimed."""
+
+    ids: Sequence[str | None]
+    #: Told before the run of each one's stored outcome, or that it is busy. None is for our own.
+    claimed: Callable[[Sequence[bytes | NotRun | None]], None]
+
+
+@dataclass(frozen=True, slots=True)
 class ClaimSpec:
     id: str | None  # without one, it has no copies that could be recognised
     rerunnable: bool
@@ -25,6 +34,7 @@ class ClaimSpec:
     #: For work without a deadline: when it was sent, in seconds since 1970 by its sender's clock.
     sent_at: int | None = None
     repeated: bool = False  # another copy of it may have run
+    batch: BatchSpec | None = None  # in place of an id
 
 
 @dataclass(frozen=True, slots=True)

@@ -12,7 +12,7 @@ import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic, TypeVar
@@ -34,6 +34,7 @@ from moorline._handling.scheduler import Scheduler
 from moorline._handling.self_calls import Local, SelfCalls
 from moorline._handling.signature import Signature
 from moorline._threads.pool import Result
+from moorline._transport.interface import Trace
 
 log = logging.getLogger("moorline")
 
@@ -79,6 +80,7 @@ class Pipeline(ABC, Generic[J]):
         self._schedule: Callable[[J], object] = self.scheduler.submit
         self._worker, self._queue = worker, queue
         self._names, self._loop = handlers, worker.session.loop
+        self._invoker: Pipeline[Any] | None = None  # another that runs its handlers, in batches
         worker.isolation.schedulers.add(self.scheduler)
         worker.session.clock.on_skip(self._shorten_all)
 
@@ -88,6 +90,8 @@ class Pipeline(ABC, Generic[J]):
 
     @property
     def trouble(self) -> str | None:
+        if self._invoker is not None:
+            return self._invoker.trouble
         now = self._loop.time()
         if stuck := next((job for job in self.scheduler.running if job.is_stuck), None):
             return f"{stuck.overdue}, and holds up other work of {self._queue!r}"
@@ -117,8 +121,9 @@ class Pipeline(ABC, Generic[J]):
 
     def fail_overdue(self) -> None:
         """Before a stop, or one that always hangs would come back for ever with no attempt used."""
-        for job in self.scheduler.running:
-            self._give_up_on(job, is_leaving=True)
+        invoker = self._invoker or self
+        for job in invoker.scheduler.running:
+            invoker._give_up_on(job, is_leaving=True)
 
     async def stop(self) -> None:
         """End its own tasks, once the worker has been drained."""
@@ -148,6 +153,14 @@ class Pipeline(ABC, Generic[J]):
     @abstractmethod
     def _must_outlast(self, job: J) -> bool:
         """Whether its message stays in hand for as long as an overdue handler runs."""
+
+    def _divert(self, job: J) -> Coroutine[Any, Any, None] | None:
+        """What to do in its slot, if not to run it. A batch asks this of each of its jobs."""
+        return None
+
+    async def _make_ready(self, job: J) -> bool:
+        """The last step before a batch begins: False if this job is not to be in it."""
+        return hasattr(job, "arguments") or self._bind(job)  # a suspect is not bound yet
 
     def _is_held_up(self) -> bool:
         """Whether ``_wait`` has more to wait for than suspects."""
@@ -202,7 +215,7 @@ class Pipeline(ABC, Generic[J]):
             if (trace := job.delivery.trace) is None:
                 outcome = await self._claim(job)
             else:
-                with trace.processing(self._queue, self._names[job.handler]):
+                with self._traced(job, trace):
                     outcome = await self._claim(job)
             if not job.is_settled:
                 self._settle(job, outcome)
@@ -211,6 +224,9 @@ class Pipeline(ABC, Generic[J]):
             raise
         finally:
             job.pipeline = None
+
+    def _traced(self, job: J, trace: Trace) -> AbstractContextManager[object]:
+        return trace.processing(self._queue, self._names[job.handler])
 
     async def _claim(self, job: J) -> Outcome:
         chain = self._worker.chains[job.handler]

@@ -134,11 +134,14 @@ class Scheduler(Generic[J]):
             log.exception("%s crashed, so its message goes back to the queue", self._name)
             self.give_back(job)
         finally:
-            del self.running[job]
-            if job.key is not None and job not in self._held:
-                self._leave(job)
-            if self._ready:
-                self._start()
+            self._finish(job)
+
+    def _finish(self, job: J) -> None:
+        del self.running[job]
+        if job.key is not None and job not in self._held:
+            self._leave(job)
+        if self._ready:
+            self._start()
 
 
 def _requeue(job: Job) -> None:

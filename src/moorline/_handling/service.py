@@ -1,6 +1,7 @@
 """A service: named methods, event handlers and schedules. It does nothing until a bus serves it."""
 
 import hashlib
+import math
 import re
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, contextmanager, suppress
@@ -17,7 +18,7 @@ from moorline._core.topics import check_name, check_pattern
 from moorline._errors import ConfigError, MoorlineError
 from moorline._handling.middleware import Middleware
 from moorline._handling.retry import Retry, exception_classes
-from moorline._handling.signature import Signature
+from moorline._handling.signature import BatchSignature, Signature
 
 if TYPE_CHECKING:
     from zoneinfo import ZoneInfo
@@ -29,6 +30,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 MAX_CONCURRENCY = 10_000
 _MAX_PREFETCH = 65_535
 _MAX_PARTITIONS = 256
+_MAX_BATCH, _BATCH_WAIT = 10_000, 0.1
+_MIN_RATE, _MAX_RATE = 1e-6, 100_000
 _REGISTRATIONS = "__moorline_methods__"
 
 
@@ -39,6 +42,9 @@ class ConsumerLimits:
     concurrency: int
     prefetch: int | None  # if the user gave one
     consumer_timeout: float | None
+    batch: int | None = None  # with it, concurrency and rate count batches
+    batch_wait: float = _BATCH_WAIT
+    rate: float | None = None
 
     def __post_init__(self) -> None:
         whole_number("concurrency", self.concurrency, MAX_CONCURRENCY)
@@ -46,6 +52,16 @@ class ConsumerLimits:
             whole_number("prefetch", self.prefetch, _MAX_PREFETCH)
         if self.consumer_timeout is not None:
             seconds("consumer_timeout", self.consumer_timeout)
+        if self.batch and self.prefetch and self.prefetch < self.batch:
+            raise ConfigError(f"prefetch={self.prefetch} could never fill batch={self.batch}")
+        if self.batch_wait != 0:
+            seconds("batch_wait", self.batch_wait)
+        is_number = isinstance(self.rate, int | float) and not isinstance(self.rate, bool)
+        if self.rate is not None and not (is_number and _MIN_RATE <= self.rate <= _MAX_RATE):
+            raise ConfigError(
+                f"rate must be a number of starts a second, from {_MIN_RATE:f} to {_MAX_RATE}, "
+                f"not {self.rate!r}"
+            )
 
     def prefetch_for(self, *, reads_ahead: bool) -> int:
         """A message that waits in a worker is kept from idle ones, and a crash marks it as run.
@@ -53,7 +69,10 @@ class ConsumerLimits:
         This cannot follow the load: a quorum queue replaces each message that is acknowledged, even
         past a smaller prefetch, unless the consumer is cancelled, which is unsafe while it works.
         """
-        return self.prefetch or self.concurrency * (2 if reads_ahead else 1)
+        runs = self.concurrency * (2 if reads_ahead else 1)
+        if self.rate is not None:  # those of one second, and the next
+            runs = min(runs, math.ceil(self.rate) + 1)
+        return self.prefetch or min(runs * (self.batch or 1), _MAX_PREFETCH)
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,6 +109,9 @@ class _SubscriptionOptions(TypedDict, total=False):
     ordered: bool | Callable[[Any], Hashable]
     consumer_timeout: float | None
     timeout: float | None
+    batch: int | None
+    batch_wait: float | None
+    rate: float | None
 
 
 class _MethodOptions(TypedDict, total=False):
@@ -243,6 +265,7 @@ class Service:
         With ``ordered``, events that share a key run one after another: the key is the
         publisher's, or what a function makes of the payload. One worker at a time handles them
         all, unless ``partitions`` shares the keys out.
+        With ``batch``, the function takes a list of payloads. ``rate`` bounds its starts a second.
         """
         if not patterns or callable(patterns[0]):
             raise ConfigError('on() needs a pattern, as in @service.on("order.*")')
@@ -346,24 +369,36 @@ class Service:
         ordered: bool | Callable[[Any], Hashable] = False,
         consumer_timeout: float | None = None,
         timeout: float | None = None,
+        batch: int | None = None,
+        batch_wait: float | None = None,
+        rate: float | None = None,
     ) -> Callable[[str, Callable[..., Any]], EventHandler]:
         """Checks the options at once, before there is a name and a function."""
         if not isinstance(retry, Retry):
             raise ConfigError("retry takes a moorline.Retry, as in Retry(attempts=5)")
         if not isinstance(ordered, bool) and not callable(ordered):
             raise ConfigError("ordered takes True, or a function from the payload to its key")
+        if batch is not None:
+            whole_number("batch", batch, _MAX_BATCH)
+            if lookup(codec).is_for_tasks:
+                raise ConfigError("batch does not go with Celery's tasks: each has its own result")
+        elif batch_wait is not None:
+            raise ConfigError("batch_wait needs batch=")
         if concurrency is None:
             concurrency = self.limits.concurrency
-            if prefetch is None:
+            if batch is not None:  # as many events at once, but one batch fills while another runs
+                concurrency = min(concurrency, max(2, concurrency // batch))
+            elif prefetch is None and rate is None:
                 prefetch = self.limits.prefetch
         if consumer_timeout is None:
             consumer_timeout = self.limits.consumer_timeout
-        limits = ConsumerLimits(concurrency, prefetch, consumer_timeout)
+        wait = _BATCH_WAIT if batch_wait is None else batch_wait
+        limits = ConsumerLimits(concurrency, prefetch, consumer_timeout, batch, wait, rate)
         limit = None if timeout is None else seconds("timeout", timeout)
         checked, found = tuple(map(check_pattern, patterns)), lookup(codec)
         return lambda name, function: EventHandler(
             name,
-            Signature(function, found.converter),
+            (BatchSignature if batch else Signature)(function, found.converter),
             checked,
             retry,
             limits,

@@ -1,9 +1,9 @@
 """A handler's parameters and result, as its annotations describe them."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import cached_property, partial
-from typing import Any, get_type_hints
+from typing import Any, get_args, get_origin, get_type_hints
 
 from moorline import _json
 from moorline._core.failures import summary_of
@@ -250,6 +250,25 @@ class Signature:
 
     def _checked(self, name: str, what: str) -> _json.Converter:
         return self._converter(self.annotation(name), f"{what} of {self.name}")
+
+
+class BatchSignature(Signature):
+    """It takes a list, and describes one item: each event is checked and converted by itself."""
+
+    def annotation(self, name: str) -> Any:
+        whole = self._hints.get(name, list)
+        if whole is Any:
+            return Any
+        if (get_origin(whole) or whole) not in (list, Sequence, Collection, Iterable):
+            raise ConfigError(
+                f"{self.name} has batch=, so {name!r} gets a list: annotate it as list[...]"
+            )
+        return next(iter(get_args(whole)), Any)
+
+    def check(self) -> None:
+        _ = self.runs_on_loop
+        if not self.converters:
+            raise ConfigError(f"{self.name} has batch=, so it needs a parameter for the list")
 
 
 def _parameters_of(function: Callable[..., Any]) -> Mapping[str, inspect.Parameter]:

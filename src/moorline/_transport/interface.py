@@ -5,7 +5,7 @@ leaves nothing open.
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, asynccontextmanager
 from dataclasses import dataclass, field
 from datetime import datetime, timedelta
@@ -174,6 +174,11 @@ class Message(msgspec.Struct):
 class Trace(Protocol):
     def processing(self, queue: str, handler: str) -> AbstractContextManager[object]:
         """An operation in the message's own trace, and current meanwhile. The names are lasting."""
+
+    def processing_batch(
+        self, traces: "Sequence[Trace]", queue: str, handler: str
+    ) -> AbstractContextManager[object]:
+        """The same for many messages: in a trace of its own, with a link to each of theirs."""
 
 
 class Delivery(msgspec.Struct, eq=False):

@@ -8,6 +8,7 @@ import contextvars
 import math
 import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -28,6 +29,7 @@ class MemoryClock(Clock):
         self._timers: dict[_Timer, float] = {}
         self._followers: list[tuple[asyncio.AbstractEventLoop, WeakMethod[_Shorten]]] = []
         self._waited_for: list[WeakMethod[Callable[[], Iterable[str]]]] = []
+        self._timed: list[WeakMethod[Callable[[], Iterable[str]]]] = []
 
     def monotonic(self, real: float | None = None) -> float:
         """``real`` is the time by the caller's loop."""
@@ -60,7 +62,19 @@ class MemoryClock(Clock):
             ]
 
     def unfinished(self) -> list[str]:
-        return [work for ref in self._waited_for if (method := ref()) for work in method()]
+        timed = self.timed_queues() if self._held is None else ()
+        return [
+            *(work for ref in self._waited_for if (method := ref()) for work in method()),
+            *(f"queue {queue!r} waits for its batch_wait or its rate" for queue in timed),
+        ]
+
+    def do_not_wait_for(self, queues: Callable[[], Iterable[str]]) -> None:
+        with self._lock:
+            self._timed = [*filter(lambda ref: ref(), self._timed), WeakMethod(queues)]
+
+    def timed_queues(self) -> Counter[str]:
+        """How many consumers of each queue wait only for it to move."""
+        return Counter(queue for ref in self._timed if (method := ref()) for queue in method())
 
     def next_due(self) -> float:
         with self._lock:

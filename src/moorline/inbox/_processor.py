@@ -10,6 +10,7 @@ import hashlib
 import logging
 from collections.abc import Callable, Collection
 from contextlib import AsyncExitStack, nullcontext, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self, TypeVar
 
@@ -104,15 +105,19 @@ class InboxProcessor:
         identity = new_id() if spec.id is None else spec.id
         retention = self._inbox.retention
         keep = retention if spec.time_left is None else spec.time_left + _KEEP_PAST_DEADLINE
+        batch = spec.batch and replace(
+            spec.batch, ids=[id and _digest(id) for id in spec.batch.ids]
+        )
         return Claim(
-            hashlib.sha256(identity.encode(errors="backslashreplace")).hexdigest(),
+            _digest(identity),
             self._lease.worker,
             new_id(),
-            0 if spec.id is None else keep,
+            0 if spec.id is None and batch is None else keep,
             self._lease.is_steady,
             # All copies have one timestamp, so they agree on this however wrong its clock was.
             kept_until=0 if spec.sent_at is None else int((spec.sent_at + retention) * 1000),
             doubtful=spec.repeated and not spec.rerunnable and spec.sent_at is not None,
+            batch=batch,
         )
 
     async def _persist(self, work: Work, claim: Claim) -> bytes | NotRun | None:
@@ -133,7 +138,7 @@ class InboxProcessor:
                 self._note(claim, None)
                 in_doubt |= transactional and not work.spec.rerunnable  # it is claimed in two steps
             else:
-                self._session.counters.duplicates += isinstance(why, bytes)
+                self._session.counters.duplicates += isinstance(why, bytes) and not claim.batch
                 found: bytes | NotRun = why
                 return found
             await backoff.wait()
@@ -250,3 +255,7 @@ class InboxProcessor:
     def _problem(self) -> str | None:
         trouble = next(reversed(self._troubles.values()), None) or self._queries.silence
         return trouble and f"inbox: {trouble}"
+
+
+def _digest(identity: str) -> str:
+    return hashlib.sha256(identity.encode(errors="backslashreplace")).hexdigest()

@@ -1,7 +1,8 @@
 """The inbox's tables, which are a stored format, and all of its SQL."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import sqlalchemy as sa
 
@@ -10,12 +11,14 @@ from moorline._database.schema import (
     BYTES,
     TABLE_OPTIONS,
     Schema,
+    among,
     define_versions,
     delete_rows,
+    insert_all_new,
     insert_new,
     insert_new_nowait,
 )
-from moorline._handling.once import NotRun
+from moorline._handling.once import BatchSpec, NotRun
 
 SWEEP_BATCH = 500
 
@@ -62,6 +65,10 @@ class Claim:
     kept_until: int = 0
     #: A copy may have run, so the lack of a record proves nothing after ``kept_until``.
     doubtful: bool = False
+    #: With this it stands for a row for each of these ids, all with its token.
+    batch: BatchSpec | None = field(default=None, compare=False)
+    #: Those of the batch's ids that it took at the last try.
+    taken: list[str] = field(default_factory=list, compare=False)
 
     @property
     def expiry(self) -> sa.ColumnElement[int]:
@@ -76,15 +83,15 @@ def take(db: sa.Connection, claim: Claim, rerunnable: bool) -> bytes | NotRun | 
     It needs no transaction.
     """
     ours = {"worker": claim.worker, "token": claim.token, "expires_at": claim.expiry}
+    if claim.batch is not None:
+        return _take_batch(db, claim, claim.batch, ours)
     if (new := insert_new_nowait(db, _CLAIMS, id=claim.id, **ours)) is None:
         return NotRun.BUSY
     if new:
         return _vouch(db, claim)
-    c, with_worker = _CLAIMS.c, _CLAIMS.outerjoin(_WORKERS, _CLAIMS.c.worker == _WORKERS.c.id)
-    query = sa.select(c.outcome, c.token, _WORKERS.c.expires_at - NOW).select_from(with_worker)
-    if (found := db.execute(query.where(c.id == claim.id)).first()) is None:
+    if (found := db.execute(_STATE.where(_CLAIMS.c.id == claim.id)).first()) is None:
         return NotRun.BUSY  # it was released just now
-    outcome, token, lease_left = found
+    _, outcome, token, lease_left = found
     if outcome is not None:
         return bytes(outcome)
     if token == claim.token:
@@ -97,6 +104,68 @@ def take(db: sa.Connection, claim: Claim, rerunnable: bool) -> bytes | NotRun | 
     return None if db.execute(take_over).rowcount else NotRun.BUSY
 
 
+def _take_batch(
+    db: sa.Connection, claim: Claim, batch: BatchSpec, ours: dict[str, Any]
+) -> bytes | NotRun | None:
+    """None if any is ours. It takes none while another transaction is inserting one of them."""
+    ids = _ids_of(batch)
+    if (inserted := insert_all_new(db, _CLAIMS, ids, **ours) if ids else 0) is None:
+        return NotRun.BUSY
+    states = dict.fromkeys(ids) if inserted == len(ids) else _contend(db, claim, ids, ours)
+    claim.taken[:] = (id for id, outcome in states.items() if outcome is None)
+    # A second copy within the batch waits for the outcome of the first.
+    found = [None if id is None else states.pop(id, NotRun.BUSY) for id in batch.ids]
+    batch.claimed(found)
+    if None in found:
+        return None
+    return b"" if any(isinstance(each, bytes) for each in found) else NotRun.BUSY
+
+
+def _contend(
+    db: sa.Connection, claim: Claim, ids: Sequence[str], ours: dict[str, Any]
+) -> dict[str, bytes | None]:
+    """Takes over from dead workers. Those that are busy are left out."""
+    query = _STATE.where(among(db, _CLAIMS.c.id, ids))
+    rows = db.execute(query).all()
+    abandoned: dict[str, list[str]] = {}
+    for id, outcome, token, lease_left in rows if claim.trusts_leases() else ():
+        if outcome is None and token != claim.token and (lease_left or 0) <= 0:
+            abandoned.setdefault(token, []).append(id)
+    for token, theirs in abandoned.items():
+        db.execute(_update_unfinished(db, theirs, token).values(ours))
+    return {
+        id: None if outcome is None else bytes(outcome)
+        for id, outcome, token, _ in (db.execute(query) if abandoned else rows)
+        if outcome is not None or token == claim.token
+    }
+
+
+def _finish_batch(db: sa.Connection, claim: Claim, ids: list[str], outcome: bytes | None) -> None:
+    if outcome is not None:
+        finished = _update_unfinished(db, ids, claim.token)
+        db.execute(finished.values(outcome=outcome, expires_at=claim.expiry))
+        return
+    held = db.scalars(sa.select(_CLAIMS.c.id).where(_unfinished_among(db, ids, claim.token))).all()
+    delete_rows(db, _CLAIMS, id=held, token=[claim.token] * len(held))
+
+
+def _ids_of(batch: BatchSpec) -> list[str]:
+    """Sorted, so that two batches lock their rows in the same order."""
+    return sorted(set(filter(None, batch.ids)))
+
+
+def _update_unfinished(db: sa.Connection, ids: Sequence[str], token: str) -> sa.Update:
+    update = sa.update(_CLAIMS).where(_unfinished_among(db, ids, token))
+    if db.dialect.name in ("mysql", "mariadb"):  # a scan would wait on every uncommitted row
+        return update.with_hint("FORCE INDEX (PRIMARY)")
+    return update
+
+
+def _unfinished_among(db: sa.Connection, ids: Sequence[str], token: str) -> sa.ColumnElement[bool]:
+    c = _CLAIMS.c
+    return among(db, c.id, ids) & (c.token == token) & c.outcome.is_(None)
+
+
 def _vouch(db: sa.Connection, claim: Claim) -> NotRun | None:
     """After the insert, so that no sweep can come between the two."""
     if not claim.doubtful or db.execute(sa.select(NOW)).scalar_one() < claim.kept_until:
@@ -106,8 +175,11 @@ def _vouch(db: sa.Connection, claim: Claim) -> NotRun | None:
 
 
 def try_lock(db: sa.Connection, claim: Claim) -> bool:
-    """Before ``take`` in a handler's transaction. PostgreSQL has no insert that does not wait."""
-    if db.dialect.name != "postgresql":
+    """Before ``take`` in a handler's transaction. PostgreSQL has no insert that does not wait.
+
+    A batch takes no such locks: the server has room for only some thousands.
+    """
+    if db.dialect.name != "postgresql" or claim.batch is not None:
         return True
     key = sa.literal(int(claim.id[:15], 16), sa.BigInteger)
     return bool(db.scalar(sa.select(sa.func.pg_try_advisory_xact_lock(key))))
@@ -115,6 +187,10 @@ def try_lock(db: sa.Connection, claim: Claim) -> bool:
 
 def finish(db: sa.Connection, claim: Claim, outcome: bytes | None) -> None:
     """Store the outcome. With none, give the claim up."""
+    if claim.batch is not None:
+        if ids := _ids_of(claim.batch):
+            _finish_batch(db, claim, ids, outcome)
+        return
     if outcome is None:
         db.execute(sa.delete(_CLAIMS).where(_unfinished(claim.id, claim.token)))
         return
@@ -125,9 +201,10 @@ def finish(db: sa.Connection, claim: Claim, outcome: bytes | None) -> None:
 def finish_failed(db: sa.Connection, claim: Claim, failure: bytes) -> bytes:
     """After a transaction failed. If only its commit's answer was lost, its own outcome stands."""
     # This waits for a commit that is still under way.
-    insert_new(
-        db, _CLAIMS, id=claim.id, worker=claim.worker, token=claim.token, expires_at=claim.expiry
-    )
+    for id in claim.taken if claim.batch else [claim.id]:
+        insert_new(
+            db, _CLAIMS, id=id, worker=claim.worker, token=claim.token, expires_at=claim.expiry
+        )
     finish(db, claim, failure)
     stored = db.scalar(sa.select(_CLAIMS.c.outcome).where(_CLAIMS.c.id == claim.id))
     return failure if stored is None else bytes(stored)
@@ -165,6 +242,10 @@ def _expiry(keep: _Milliseconds, kept_until: _Milliseconds) -> sa.ColumnElement[
 def _unfinished(id: object, token: object) -> sa.ColumnElement[bool]:
     return (_CLAIMS.c.id == id) & (_CLAIMS.c.token == token) & _CLAIMS.c.outcome.is_(None)
 
+
+_STATE = sa.select(
+    _CLAIMS.c.id, _CLAIMS.c.outcome, _CLAIMS.c.token, _WORKERS.c.expires_at - NOW
+).select_from(_CLAIMS.outerjoin(_WORKERS, _CLAIMS.c.worker == _WORKERS.c.id))
 
 # Built once, since building it takes longer than running it.
 _FINISH = (

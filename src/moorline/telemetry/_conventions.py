@@ -37,6 +37,7 @@ class Description:
     target: str  # for the span's name. It is empty if there is no lasting one.
     of_span: Attributes
     of_metrics: Attributes
+    messages: int = 1
 
     def common(self, system: str) -> Attributes:
         return {
@@ -83,6 +84,17 @@ def of_consuming(
         span["moorline.attempt"] = header.number(message.headers, header.ATTEMPT) or 1
     kind = "process" if operation == "process" else "settle"
     return Description(operation, kind, template, _of(message) | span | metrics, metrics)
+
+
+def of_batch(source: QueueSpec, template: str, handler: str, size: int) -> Description:
+    """Its messages may differ in all else."""
+    metrics = {_TEMPLATE: template, "moorline.handler": handler}
+    span = {
+        _NAME: source.queue,
+        "messaging.destination.subscription.name": source.queue,
+        "messaging.batch.message_count": size,
+    }
+    return Description("process", "process", template, span | metrics, metrics, size)
 
 
 def of_server(via: Connector | None) -> Attributes:

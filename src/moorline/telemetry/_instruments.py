@@ -38,4 +38,4 @@ class Instruments:
             seconds, attributes
         )
         if (counter := self._counters.get(what.type)) is not None:
-            counter.add(1, attributes)
+            counter.add(what.messages, attributes)

@@ -1,7 +1,7 @@
 """Follows each message's operations, and gives them to the spans and the metrics that are on."""
 
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from copy import copy
@@ -14,7 +14,7 @@ from opentelemetry.trace import SpanKind
 from moorline._broker import hooks
 from moorline._broker.connector import Connector
 from moorline._broker.queue_spec import QueueSpec
-from moorline._transport.interface import FILLER, Delivery, Fault, Message, Receiver
+from moorline._transport.interface import FILLER, Delivery, Fault, Message, Receiver, Trace
 from moorline.telemetry import _conventions, _spans
 from moorline.telemetry._conventions import Description
 from moorline.telemetry._instruments import Instruments
@@ -117,7 +117,7 @@ class _Operation:
         self,
         tracer: _Tracer,
         what: Description,
-        message: Message,
+        message: Message | None,
         via: Connector | None,
         kind: SpanKind,
         parent: context.Context | None,
@@ -159,6 +159,16 @@ class _Operation:
             self.span.end()
 
 
+@contextmanager
+def _as_processing(operation: _Operation, within: context.Context) -> Iterator[None]:
+    token = _processing.set(operation)
+    try:
+        with operation.current(within):
+            yield
+    finally:
+        _processing.reset(token)
+
+
 class _Received:
     """Stands in for one delivery's receiver, and so sees it settled, whoever does that."""
 
@@ -178,13 +188,20 @@ class _Received:
         self._queue = queue
         what = _conventions.of_consuming(self._delivery, self._source, "process", queue, handler)
         operation = self._begin(what, SpanKind.CONSUMER, context.get_current())
-        token = _processing.set(operation)
-        try:
-            with operation.current(self._created):
-                self._parent = context.get_current()
-                yield
-        finally:
-            _processing.reset(token)
+        with _as_processing(operation, self._created):
+            self._parent = context.get_current()
+            yield
+
+    @contextmanager
+    def processing_batch(self, traces: Sequence[Trace], queue: str, handler: str) -> Iterator[None]:
+        members = [each for each in traces if isinstance(each, _Received)]
+        for each in members:
+            each._queue = queue
+        what = _conventions.of_batch(self._source, queue, handler, len(members))
+        links, root = [each._created for each in members], context.Context()
+        operation = _Operation(self._tracer, what, None, self._via, SpanKind.CONSUMER, root, links)
+        with _as_processing(operation, root):
+            yield
 
     def ack(self, tag: int) -> None:
         self._settle("ack", self._delivery.receiver.ack, tag)

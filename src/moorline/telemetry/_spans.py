@@ -22,14 +22,14 @@ class Spans:
     def start(
         self,
         what: Description,
-        message: Message,
+        message: Message | None,  # a batch has none
         kind: SpanKind,
         parent: context.Context | None,
         linked: Iterable[context.Context],
         server: Attributes,
     ) -> Span:
         attributes = what.common(self._system) | what.of_span | server
-        if self._body_size:
+        if self._body_size and message is not None:
             attributes["messaging.message.body.size"] = len(message.body)
         given = {name: value for name, value in attributes.items() if value not in (None, "")}
         links = [trace.Link(_span_context(each)) for each in linked if has_span(each)]

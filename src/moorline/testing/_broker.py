@@ -148,15 +148,17 @@ class MemoryBroker(memory.MemoryBroker):
 
     def _busy(self) -> list[str]:
         with self._state.lock:
-            busy = self._clock.unfinished()
+            busy, timed = self._clock.unfinished(), self._clock.timed_queues()
             for connection in self._connections:
                 for end in connection.ends:
                     if not isinstance(end, memory.MemoryReceiver) or end.is_exclusive:
                         continue  # its worker says what of that waits for a retry
                     if held := _work_in(end):
-                        busy.append(f"queue {end.address!r} is handling {_listed(held)}")
+                        timed[end.address] -= 1
+                        if timed[end.address] < 0:
+                            busy.append(f"queue {end.address!r} is handling {_listed(held)}")
             for name, queue in self._state.queues.items():
-                if queue.ready and queue.consumers:
+                if queue.ready and queue.consumers and timed.get(name, -1) < 0:
                     waiting = [each.message for each in queue.ready]
                     busy.append(f"queue {name!r} has yet to deliver {_listed(waiting)}")
             if not busy and any(loop.is_running() for loop in self._posted.values()):

@@ -77,3 +77,14 @@ def plain(number: int) -> None:
 async def with_async_orm(number: int) -> None:
     await Entry.objects.acreate(number=number)
     note("entered", number)
+
+
+bulk = moorline.Service("bulk")
+
+
+@bulk.on("payment", batch=8, retry=moorline.Retry(attempts=1))
+def book_all(numbers: list[int], db: moorline.django.Connection) -> None:
+    Entry.objects.bulk_create(Entry(number=number) for number in numbers)
+    db.on_commit(partial(note, "booked", max(numbers)))
+    if 3 in numbers:
+        raise ValueError("on purpose")
