@@ -15,6 +15,7 @@ SLACK = 2.0  # on a deadline, for a busy machine
 _CALM = 15.0  # an idempotent call with this much of its time free of faults must succeed
 _IN_THE_QUEUE = 5.0  # what was sent so long before a queue's deletion may have gone with it
 _LAST_PAUSE = 3.0  # a sender gives up when its next try would be too late
+_TICKS_MISSED = 3  # for each fault
 _SHOWN = 10
 _WARM_UP = 180.0  # memory is judged after this, by when caches have filled
 _MAX_CONNECTIONS = 4  # a role has two buses at most
@@ -54,6 +55,10 @@ def check(history: History) -> list[Verdict]:
         "No ordered event is lost or overtaken": (
             len(sent["ordered"]),
             chain(lost(history, "ordered"), _overtaken(history)),
+        ),
+        "No tick runs twice, and a fault costs three at most": (
+            len(history.ticks),
+            _bad_ticks(history),
         ),
         "Nothing needs a restart": (len(history.faults), _stuck(history)),
         "Connections stay few": (len(history.samples), _hoarding(history)),
@@ -140,6 +145,14 @@ def _disorder(stream: Stream, numbers: Iterable[int]) -> Iterator[str]:
         if n < latest.get(n % KEYS, 0):
             yield f"{stream} {n} came after {latest[n % KEYS]}, which has the same key"
         latest[n % KEYS] = n
+
+
+def _bad_ticks(history: History) -> Iterator[str]:
+    runs = Counter(each.second for each in history.ticks)
+    yield from (f"the tick of {second} ran {n} times" for second, n in runs.items() if n > 1)
+    missed = max(runs) - min(runs) + 1 - len(runs) if runs else 0
+    if missed > _TICKS_MISSED * len(history.faults):
+        yield f"{missed} ticks were missed in {len(history.faults)} faults"
 
 
 def _stuck(history: History) -> Iterator[str]:

@@ -36,6 +36,11 @@ class Seen(_Entry):
     dead: bool = False
 
 
+class Tick(_Entry):
+    second: int  # since 1970, when it was due
+    at: float
+
+
 class Fault(_Entry):
     kind: str
     target: str
@@ -61,7 +66,7 @@ class Crash(_Entry):
     what: str
 
 
-Entry = Sent | Seen | Fault | Sample | Crash
+Entry = Sent | Seen | Tick | Fault | Sample | Crash
 Note = Callable[[Entry], None]
 
 _decode = msgspec.json.Decoder(Entry).decode
@@ -72,6 +77,7 @@ class History:
     timeout: float
     sent: dict[Stream, list[Sent]] = field(default_factory=lambda: {s: [] for s in STREAMS})
     seen: dict[Stream, list[Seen]] = field(default_factory=lambda: {s: [] for s in STREAMS})
+    ticks: list[Tick] = field(default_factory=list)
     faults: list[Fault] = field(default_factory=list)
     samples: list[Sample] = field(default_factory=list)
     crashes: list[Crash] = field(default_factory=list)
@@ -82,6 +88,8 @@ class History:
                 self.sent[entry.stream].append(entry)
             case Seen():
                 self.seen[entry.stream].append(entry)
+            case Tick():
+                self.ticks.append(entry)
             case Fault():
                 self.faults.append(entry)
             case Sample():
@@ -99,7 +107,7 @@ class History:
                 fresh &= {each.n for each in self.seen[stream][-2000:]}
             if not fresh and (stream != "outbox" or self.sent[stream]):
                 return False
-        return True
+        return any(each.at >= since for each in self.ticks[-10:])
 
 
 class Journal:

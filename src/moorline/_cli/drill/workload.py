@@ -11,7 +11,7 @@ import sqlalchemy as sa
 import moorline
 from moorline import _json, links
 from moorline._broker import declarations
-from moorline._cli.drill.history import STREAMS, Note, Outcome, Seen, Sent, Stream
+from moorline._cli.drill.history import STREAMS, Note, Outcome, Seen, Sent, Stream, Tick
 from moorline._events.topology import EXCHANGE
 from moorline._rpc import wire
 from moorline._transport.interface import (
@@ -63,6 +63,11 @@ def services(note: Note, work: float) -> tuple[moorline.Service, moorline.Servic
         if context.name != "link" and n % _FAILING == 0 and context.attempt == 1:
             raise RuntimeError("a first attempt fails on purpose")
         note(Seen(_stream(context.name), n, now()))
+
+    @near.every(1)
+    async def tick(context: moorline.Context) -> None:
+        assert context.tick is not None
+        note(Tick(round(context.tick.timestamp()), now()))
 
     return near, far
 
