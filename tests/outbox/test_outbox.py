@@ -178,7 +178,7 @@ async def test_postgresql_wakes_the_relay_without_polling(bus, outbox, subscribe
 
 @on_database("sqlite")
 async def test_large_events_pass_a_few_at_a_time(bus, outbox, db, subscriber, monkeypatch):
-    monkeypatch.setattr("moorline.outbox._relay.MAX_BYTES_IN_HAND", 3000)
+    monkeypatch.setattr("moorline.outbox._intake.MAX_BYTES_IN_HAND", 3000)
     add_all(outbox, db, (f"{n:1000}" for n in range(40)))
     async with bus.relay(outbox) as relay:
         while len(subscriber.got) < 40:

@@ -3,15 +3,17 @@
 import asyncio
 import os
 from collections.abc import Awaitable, Callable, Generator, Mapping
+from datetime import datetime
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self, TypeVar, Unpack
 
 from moorline._app.worker import DEFAULT_GRACE, Host, Worker
-from moorline._broker import hooks, supervisor
+from moorline._broker import delayed, hooks, supervisor
 from moorline._broker.event_hold import GRACE
 from moorline._broker.outgoing import Destination
 from moorline._broker.session import Session
 from moorline._codecs import CodecLike
+from moorline._core.due import Due, due_of
 from moorline._core.health import Counters, Health
 from moorline._core.ids import new_id
 from moorline._core.numbers import seconds
@@ -30,6 +32,7 @@ from moorline._handling.service import Service
 from moorline._rpc.caller import Caller
 from moorline._rpc.client import Client, ClientOptions
 from moorline._rpc.format import RpcFormat
+from moorline._transport import clock_for
 from moorline._transport.interface import Message
 
 if TYPE_CHECKING:
@@ -87,7 +90,8 @@ class Bus:
 
     def client(self, service: str, **options: Unpack[ClientOptions]) -> Client:
         """A handle for calls, casts and broadcasts to a service. Making one does no I/O."""
-        return Client(self._link, self._sends, service, self._settings.tuning.timeout, **options)
+        timeout = self._settings.tuning.timeout
+        return Client(self._link, self._sends, service, timeout, self._now, **options)
 
     async def publish(
         self,
@@ -101,11 +105,14 @@ class Bus:
         require_subscriber: bool = False,
         priority: str | None = None,
         codec: CodecLike = "json",
+        delay: float | None = None,
+        at: datetime | None = None,
     ) -> str:
         """Publish an event, and return its id once the broker has confirmed it.
 
         If the confirm is lost, the event is sent again with the same id. Cancelled, it may or may
-        not have been published.
+        not have been published. With ``delay`` or ``at``, the broker keeps it until then, and
+        gives it to the subscribers that there are at that time.
         """
         session = self._link()[0]
         if codec != "json" and not self._event_format.routes_by_name:
@@ -113,12 +120,13 @@ class Bus:
         message = wire.to_message(
             name, payload, id=id, key=key, headers=headers, app_id=session.tuning.name, codec=codec
         )
+        due = None if delay is None and at is None else due_of(delay, at, session.clock.time())
         if self._sends.middlewares:
             shown = Send("publish", topology.EXCHANGE.name, name, dict(headers or ()))
-            publish = partial(self._publish, session, timeout, require_subscriber, priority)
+            publish = partial(self._publish, session, timeout, require_subscriber, priority, due)
             await self._sends.run_on(message, shown, publish, self._timeout(timeout))
         else:
-            await self._publish(session, timeout, require_subscriber, priority, message)
+            await self._publish(session, timeout, require_subscriber, priority, due, message)
         return str(message.message_id)
 
     def _publish(
@@ -127,12 +135,18 @@ class Bus:
         timeout: float | None,
         mandatory: bool,
         priority: str | None,
+        due: Due | None,
         message: Message,
     ) -> Awaitable[object]:
         addressed = self._event_format.address(message, priority)
         for _, each in addressed:
             session.check_size(each.body)
         left = session.tuning.timeout if timeout is None else seconds("timeout", timeout)
+        if due is not None:
+            if not self._event_format.routes_by_name:
+                raise ConfigError("notifications take no delay")
+            if later := _send_later(session, message, due, left, mandatory):
+                return hooks.traced(later, message, "publish", session.publishing)
         outlasts = timeout is None and self._outlasts_hold
         if len(addressed) == 1 and hooks.tracer is None:
             return session.send(*addressed[0], left, mandatory=mandatory, outlasts_hold=outlasts)
@@ -145,18 +159,21 @@ class Bus:
         *,
         timeout: float | None = None,
         require_subscriber: bool = True,
+        delay: float | None = None,
+        at: datetime | None = None,
         **options: Unpack[sending.MessageOptions],
     ) -> str:
         """Send to a ``queue``, or an ``exchange``, that exists. Otherwise it is as ``publish``."""
+        due = None if delay is None and at is None else due_of(delay, at, self._now())
         if not self._sends.middlewares:
-            return await self._send(payload, timeout, require_subscriber, options)
+            return await self._send(payload, timeout, require_subscriber, due, options)
         to = options.get("queue") or options.get("exchange") or ""
         name = options.get("name") or options.get("routing_key") or to
         options["id"] = options.get("id") or new_id()
 
         def as_changed(shown: Send, left: float) -> Awaitable[str]:
             return self._send(
-                payload, left, require_subscriber, options | {"headers": shown.headers}
+                payload, left, require_subscriber, due, options | {"headers": shown.headers}
             )
 
         shown = Send("send", to, name, dict(options.get("headers") or ()))
@@ -168,6 +185,7 @@ class Bus:
         payload: object,
         timeout: float | None,
         require_subscriber: bool,
+        due: Due | None,
         options: sending.MessageOptions,
     ) -> str:
         session = self._link()[0]
@@ -175,7 +193,8 @@ class Bus:
         session.check_size(message.body)
         left = session.tuning.timeout if timeout is None else seconds("timeout", timeout)
         destination = sending.destination_of(message)
-        sent = session.send(destination, message, left, mandatory=require_subscriber)
+        later = due and _send_later(session, message, due, left, require_subscriber)
+        sent = later or session.send(destination, message, left, mandatory=require_subscriber)
         await (
             sent
             if hooks.tracer is None
@@ -261,6 +280,11 @@ class Bus:
             return seconds("timeout", given)
         return self._settings.tuning.timeout + (2 * GRACE if self._outlasts_hold else 0)
 
+    def _now(self) -> float:
+        """It needs no loop."""
+        url = self._settings.url
+        return clock_for(url.scheme, url.hosts[0].name).time()
+
     def _clone(self) -> "Bus":
         bus = Bus(self._settings, self._rpc_format, self._event_format)
         bus._sends.middlewares += self._sends.middlewares
@@ -290,6 +314,17 @@ class Bus:
         session, _ = self._link()
         self._workers = [*(each for each in self._workers if not each.stopped), worker]
         return session
+
+
+def _send_later(
+    session: Session, message: Message, due: Due, timeout: float, require_subscriber: bool
+) -> Awaitable[None] | None:
+    """None if its time has come."""
+    sending.check_delayable(message, require_subscriber)
+    if not (delay := due.left(session.clock.time())):
+        return None
+    target = sending.delay_target(message.exchange, message.routing_key)
+    return delayed.send(session, message, target, delay, timeout, held=target is topology.EXCHANGE)
 
 
 async def _in_turn(

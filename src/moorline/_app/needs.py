@@ -20,7 +20,7 @@ def topology_of(
     event_format: EventFormat,
     postpones: bool = False,
 ) -> Topology:
-    """A foreign queue is in it as a passive one. ``postpones`` if it may raise ``RetryLater``."""
+    """A foreign queue is in it as a passive one. ``postpones`` if it may get delayed messages."""
     parts = [presence.source_for(service.name).topology]
     if service.methods:
         parts += _of_methods(service, servers, rpc_format, postpones)
@@ -47,14 +47,16 @@ def merged(parts: Iterable[Topology]) -> Topology:
 def _of_methods(
     service: Service, servers: Iterable[str], rpc_format: RpcFormat, postpones: bool
 ) -> Iterator[Topology]:
-    postpones |= any(each.retry for each in chain(*service.methods.values()))
+    methods = list(chain(*service.methods.values()))
+    if postpones and not all(each.idempotent for each in methods):
+        yield Topology(queues=(rpc_format.claims(service.name),))
     yield rpc_format.broadcast_destination(service.name).topology or Topology()
     for server in (None, *servers):
         yield _timed(rpc_format.requests(service.name, server), service.limits.consumer_timeout)
         if service.has_idempotent_methods:
             yield _quarantine(service, server)
-            if postpones:
-                yield delays.topology(delays.LEVELS, routing_key(service.name, server))
+        if postpones or any(each.retry for each in methods):
+            yield delays.topology(delays.LEVELS, routing_key(service.name, server))
 
 
 def _of_subscription(subscription: Subscription, postpones: bool) -> Iterator[Topology]:

@@ -26,29 +26,45 @@ PREFIX = "moorline.delay."
 _ORPHANS = declarations.dead_letters("moorline.delay")
 _TO_ORPHANS = Exchange(PREFIX + "orphans", "fanout")
 _DUE = Exchange(PREFIX + "due", "headers", alternate=_TO_ORPHANS.name)
-_TARGET = header.DELAY + "target"
+# So would what an exchange routes to no queue. This one takes a copy of each, and drops it.
+_SINK = declarations.unconsumed(PREFIX + "sink", {"x-message-ttl": 0})
+_TO_QUEUE, _TO_EXCHANGE = header.DELAY + "target", header.DELAY + "exchange"
 _ALL = {"x-match": "all-with-x"}
+_NEEDS = {Feature.MANAGEMENT: "A delay needs RabbitMQ"}
+
+#: On a message that its sender delayed: by how many milliseconds.
+ASKED = header.DELAY + "asked"
+
+#: A queue's name, or an exchange, which then routes the message by its own key.
+Target = str | Exchange
 
 
 def levels_for(seconds: float) -> int:
     return _units(seconds).bit_length()
 
 
-def route(seconds: float, target: str) -> tuple[str, dict[str, str]]:
-    """The exchange and the headers for a message that is to reach a queue after so long."""
+def route(seconds: float, target: Target) -> tuple[str, dict[str, str]]:
+    """The exchange and the headers for a message that is to reach its target after so long."""
     units, levels = _units(seconds), levels_for(seconds)
     steps = {_header(level): "wait" if units >> level & 1 else "skip" for level in range(levels)}
-    return _name(levels - 1), steps | {_TARGET: target}
+    return _name(levels - 1), steps | _address(target)
+
+
+def topology(levels: int, *targets: Target) -> Topology:
+    """The shortest ``levels``, and the ways from them to targets that exist."""
+    parts = of_levels(levels), *map(of_target, targets)
+    return Topology(
+        tuple(each for part in parts for each in part.exchanges),
+        tuple(dict.fromkeys(each for part in parts for each in part.queues)),
+        tuple(each for part in parts for each in part.bindings),
+        needs=_NEEDS,
+    )
 
 
 @cache
-def topology(levels: int, target: str) -> Topology:
-    """The shortest ``levels``, and the way from them to a queue that exists."""
+def of_levels(levels: int) -> Topology:
     exchanges, queues = [_TO_ORPHANS, _DUE], [_ORPHANS]
-    bindings = [
-        Binding(_TO_ORPHANS.name, _ORPHANS.name, ""),
-        Binding(_DUE.name, target, "", _ALL | {_TARGET: target}),
-    ]
+    bindings = [Binding(_TO_ORPHANS.name, _ORPHANS.name, "")]
     for level in range(levels):
         name, following = _name(level), exchanges[-1].name
         exchanges.append(Exchange(name, "headers"))
@@ -56,8 +72,19 @@ def topology(levels: int, target: str) -> Topology:
         bindings.append(Binding(name, name, "", _ALL | {_header(level): "wait"}))
         skip = _ALL | {_header(level): "skip"}
         bindings.append(Binding(name, following, "", skip, to_exchange=True))
-    needs = {Feature.MANAGEMENT: "A delay needs RabbitMQ"}
-    return Topology(tuple(exchanges), tuple(queues), tuple(bindings), needs=needs)
+    return Topology(tuple(exchanges), tuple(queues), tuple(bindings), needs=_NEEDS)
+
+
+def of_target(target: Target) -> Topology:
+    match = _ALL | _address(target)
+    if isinstance(target, str):
+        return Topology(bindings=(Binding(_DUE.name, target, "", match),))
+    onward = Binding(_DUE.name, target.name, "", match, to_exchange=True)
+    return Topology((target,), (_SINK,), (onward, Binding(_DUE.name, _SINK.name, "", match)))
+
+
+def _address(target: Target) -> dict[str, str]:
+    return {_TO_QUEUE: target} if isinstance(target, str) else {_TO_EXCHANGE: target.name}
 
 
 def _units(seconds: float) -> int:

@@ -15,6 +15,7 @@ from moorline import _json
 from moorline._broker import timings
 from moorline._broker.connector import Connector
 from moorline._broker.consumer import Consumer
+from moorline._broker.delay_routes import DelayRoutes
 from moorline._broker.event_hold import EventHold
 from moorline._broker.outgoing import Destination, Outgoing
 from moorline._broker.publisher import Publisher
@@ -75,6 +76,7 @@ class Session:
         self.reconciler = Reconciler(self.consuming, self.supervisor)
         self.hold = EventHold(self.publishing, self.supervisor, self.tuning.hold_time)
         self.copies = WatcherCopies(self.publishing, self.supervisor)
+        self.delay_routes = DelayRoutes(self.consuming, self.supervisor, self.tuning.declare)
         self._unfinished: set[asyncio.Task[None]] = set()
         self._leases: list[Consumer] = []
         self._publishers: dict[str, tuple[Publisher, asyncio.Task[None]]] = {}
@@ -247,6 +249,7 @@ class Session:
             publishers, self._publishers = self._publishers, {}
             for publisher, _ in publishers.values():
                 publisher.close()
+            self.delay_routes.close()
             try:
                 await asyncio.gather(self.hold.close(), self._close_consumers())
             finally:
@@ -273,6 +276,8 @@ class Session:
             if count := len(publisher):
                 why = self.publishing.trouble
                 yield f"{count} unconfirmed for {name!r}" + (f": {why}" if why else "")
+        if self.delay_routes.is_awaited:
+            yield "the queues of a delay are being declared"
         for each in self._live_consumers():
             if each.trouble or each.receiver is None or each.receiver.closed.done():
                 why = self.consuming.trouble or each.trouble or "it was cut off"

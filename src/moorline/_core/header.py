@@ -23,6 +23,9 @@ PRIORITY = PREFIX + "priority"
 #: Starts the names of those that route a delayed message.
 DELAY = PREFIX + "delay-"
 
+#: On a delayed cast: what a worker claims before it runs it.
+TICKET = PREFIX + "ticket"
+
 #: On a copy of a call among stock servers: why it was sent.
 COPY = PREFIX + "copy"
 

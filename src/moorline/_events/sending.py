@@ -6,10 +6,13 @@ from functools import lru_cache
 from typing import TypedDict
 
 from moorline import _codecs
+from moorline._broker.delays import Target
 from moorline._broker.outgoing import Destination
+from moorline._core.due import DueOptions
 from moorline._core.ids import new_id
 from moorline._core.user_headers import HeaderValue, check_text, header_table
 from moorline._errors import ConfigError, InvalidMessage
+from moorline._events.topology import EXCHANGE
 from moorline._transport.interface import Exchange, Message, Topology
 
 # Each is a channel. A queue that stalls holds up only some others, and any number fit.
@@ -32,7 +35,7 @@ class MessageOptions(TypedDict, total=False):
     reply_to: str | None
 
 
-class StoredOptions(MessageOptions, total=False):
+class StoredOptions(MessageOptions, DueOptions, total=False):
     """What ``outbox.send()`` shares with ``bus.send()``."""
 
     require_subscriber: bool
@@ -89,6 +92,20 @@ def destination_of(message: Message) -> Destination:
     if message.exchange:
         return _through(message.exchange)
     return _TO_QUEUES[hash(message.routing_key) % len(_TO_QUEUES)]
+
+
+def delay_target(exchange: str, routing_key: str) -> Target:
+    if exchange == EXCHANGE.name:
+        return EXCHANGE
+    return Exchange(exchange, "direct", passive=True) if exchange else routing_key
+
+
+def check_delayable(message: Message, require_subscriber: bool) -> None:
+    if require_subscriber and message.exchange:
+        raise ConfigError(
+            "a delayed message is routed when it is due, and nobody can then be told that no queue "
+            f"takes it from {message.exchange!r}: give require_subscriber=False"
+        )
 
 
 @lru_cache(maxsize=1024)

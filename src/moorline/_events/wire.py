@@ -2,9 +2,9 @@
 
 import time
 from collections.abc import Mapping
-from typing import TypedDict
 
 from moorline import _codecs
+from moorline._core.due import DueOptions
 from moorline._core.ids import new_id
 from moorline._core.topics import check_event_name
 from moorline._core.user_headers import HeaderValue, check_text, header_table
@@ -12,7 +12,7 @@ from moorline._events.topology import EXCHANGE
 from moorline._transport.interface import Message
 
 
-class EventOptions(TypedDict, total=False):
+class EventOptions(DueOptions, total=False):
     """What ``outbox.add()`` shares with ``bus.publish()``."""
 
     id: str | None

@@ -12,6 +12,14 @@ class Verdict(Enum):
     REFUSE = auto()  # another worker may have run it
 
 
+class Claim(Enum):
+    """Of a delayed cast's ticket."""
+
+    WON = auto()
+    LOST = auto()  # a copy may have run
+    UNMADE = auto()  # whoever is given it next may claim it
+
+
 def verdict(*, idempotent: bool, repeated: bool, vouched: bool, suspect: bool) -> Verdict:
     """For a request that this worker does not remember.
 

@@ -7,8 +7,8 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
 
 from moorline import _json
 from moorline._broker import hooks
@@ -26,6 +26,9 @@ from moorline._rpc import filler, wire
 from moorline._rpc.format import RpcFormat
 from moorline._rpc.resend import TICK, CallResend
 from moorline._transport.interface import Delivery, Fault, Message
+
+if TYPE_CHECKING:
+    from moorline._rpc.tickets import Issuer
 
 log = logging.getLogger("moorline")
 
@@ -71,6 +74,12 @@ class Caller:
         self._accepted = 0
         self._answered: dict[str, int] = {}  # for queues in doubt, the latest call that got through
         session.clock.on_skip(self._shorten)
+
+    @cached_property
+    def tickets(self) -> "Issuer":
+        from moorline._rpc.tickets import Issuer  # only for those who delay casts
+
+        return Issuer()
 
     async def call(
         self,

@@ -5,13 +5,15 @@ import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
+from datetime import datetime
 from functools import partial
-from typing import Any, Concatenate, ParamSpec, TypedDict, TypeVar, overload
+from typing import Any, Concatenate, ParamSpec, TypeVar, overload
 
 from moorline import _json
-from moorline._broker import hooks
+from moorline._broker import delayed, hooks
 from moorline._broker.session import Session
-from moorline._core import versions
+from moorline._core import header, versions
+from moorline._core.due import DueOptions, due_of
 from moorline._core.ids import new_id
 from moorline._core.numbers import seconds
 from moorline._core.topics import check_name
@@ -32,7 +34,7 @@ R = TypeVar("R")
 Target = str | Callable[..., Any]
 
 
-class ClientOptions(TypedDict, total=False):
+class ClientOptions(DueOptions, total=False):
     """Keyword options of ``bus.client()``. docs/rpc.md describes each."""
 
     timeout: float | None
@@ -52,6 +54,7 @@ class Client:
         sends: SendChain,
         service: str,
         default_timeout: float,
+        now: Callable[[], float],
         *,
         timeout: float | None = None,
         server: str | None = None,
@@ -59,7 +62,10 @@ class Client:
         namespace: str | None = None,
         context: Mapping[str, Any] | None = None,
         monitor: float | None = None,
+        delay: float | None = None,
+        at: datetime | None = None,
     ) -> None:
+        self._due = None if delay is None and at is None else due_of(delay, at, now())
         self._link, self._sends = link, sends
         self._service = check_name("service", service)
         self._server = None if server is None else check_name("server", server)
@@ -106,6 +112,8 @@ class Client:
         By name, the result is plain JSON values; by function, it has the annotated type.
         Cancelling stops the waiting, not the method.
         """
+        if self._due is not None:
+            raise ConfigError("a call cannot be delayed: cast, or use a client without delay or at")
         session, caller = self._link()
         request = self._request(session, method, args, kwargs)
         try:
@@ -158,7 +166,8 @@ class Client:
     async def cast(self, method: Target, /, *args: Any, **kwargs: Any) -> None:
         """Have one worker run a method. Returns once the broker has confirmed the request.
 
-        A cast that fails, or cannot be run, goes to the service's dead letters.
+        A cast that fails, or cannot be run, goes to the service's dead letters. With the client's
+        ``delay`` or ``at``, the broker keeps it until then.
         """
         await self._one_way(method, args, kwargs, everyone=False)
 
@@ -177,6 +186,8 @@ class Client:
         """Have every worker that is serving now run a method. With none, nothing happens."""
         if self._server is not None:
             raise ConfigError("a broadcast goes to every worker: use a client without server=")
+        if self._due is not None:
+            raise ConfigError("a broadcast cannot be delayed: use a client without delay or at")
         await self._one_way(method, args, kwargs, everyone=True)
 
     async def _one_way(
@@ -228,11 +239,28 @@ class Client:
         if everyone:
             message.routing_key = ""
         resend = _may_resend(rpc_format, known)
-        sending = session.send(
+        sending = self._send_later(session, caller, message, request.timeout) or session.send(
             destination, message, request.timeout, mandatory=not everyone, resend=resend
         )
         operation = "broadcast" if everyone else "cast"
         await hooks.traced(sending, message, operation, session.publishing, f"{self._key}.{name}")
+
+    def _send_later(
+        self, session: Session, caller: Caller, cast: Message, timeout: float
+    ) -> Awaitable[None] | None:
+        """None if it is to go now."""
+        if self._due is None:
+            return None
+        if caller.rpc_format.stock_peers:
+            raise ConfigError(
+                "a cast cannot be delayed: an oslo.messaging server might run it twice"
+            )
+        if not (delay := self._due.left(now := session.clock.time())):
+            return None
+        # The broker may copy it without a mark. By its timestamp, an inbox keeps its record.
+        marks = {header.RESENT: True, header.TICKET: str(caller.tickets.issue(now + delay))}
+        cast.headers, cast.timestamp = (cast.headers or {}) | marks, int(now + delay)
+        return delayed.send(session, cast, self._key, delay, timeout)
 
     def _request(
         self, session: Session, method: Target, args: tuple[Any, ...], kwargs: dict[str, Any]

@@ -36,6 +36,11 @@ class RpcFormat:
         queues = declarations.dead_letters(service), queue
         return QueueSpec(queue.name, Topology((_EXCHANGE,), queues, (binding,)))
 
+    @staticmethod
+    def claims(service: str) -> Queue:
+        """The ledger of the delayed casts that its workers have run."""
+        return declarations.quorum(f"moorline.claims.{service}", {"x-single-active-consumer": True})
+
     def broadcast_destination(self, service: str) -> Destination:
         exchange = Exchange(f"{service}_fanout", "fanout")
         return Destination(exchange.name, Topology((exchange,)), partial_rejections=True)

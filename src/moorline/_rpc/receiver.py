@@ -152,7 +152,7 @@ class RequestReceiver(ABC):
             suspect=returns is None and delivery.redeliveries >= suspect_after,
         )
         if decision is Verdict.REFUSE:
-            self._refuse(job)
+            self._unvouched(job)
         elif decision is Verdict.QUARANTINE and queue.quarantine is not None:
             self._note(job, quarantined=True)
             queue.quarantine.admit(job, queue.source.queue)
@@ -161,6 +161,10 @@ class RequestReceiver(ABC):
             if job.suspect:
                 self._note(job, quarantined=True)
             self._admit(job)
+
+    def _unvouched(self, job: RequestJob) -> None:
+        """For a repeated request that must not run twice."""
+        self._refuse(job)
 
     async def stop(self) -> None:
         await self._clocks.close()

@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 from moorline._broker import hooks
 from moorline._broker.queue_spec import QueueSpec
@@ -24,10 +25,13 @@ from moorline._handling.retry import GiveUp, Retry, RetryLater
 from moorline._handling.self_calls import LocalReceiver
 from moorline._handling.service import Service
 from moorline._rpc import dispatch, wire
-from moorline._rpc.admission import inbox_can_tell, is_repeated, sent_at
+from moorline._rpc.admission import Claim, inbox_can_tell, is_repeated, sent_at
 from moorline._rpc.format import RpcFormat
 from moorline._rpc.receiver import RequestJob, RequestQueue, RequestReceiver
 from moorline._transport.interface import Delivery, Feature
+
+if TYPE_CHECKING:
+    from moorline._rpc.claims import Claims
 
 log = logging.getLogger("moorline")
 
@@ -47,6 +51,8 @@ class RpcServer(Pipeline[RequestJob], RequestReceiver):
         handlers = {each.signature: each.name for each in self._methods}
         Pipeline.__init__(self, worker, service.name, service.limits.concurrency, handlers)
         RequestReceiver.__init__(self, worker.session, worker.acknowledger, rpc_format)
+        self._claims: Claims[RequestJob] | None = None
+        self._stopping = False
 
     def consume(self, group: ConsumerGroup, quarantines: Mapping[str | None, Quarantine]) -> None:
         """``quarantines`` has one for the service's queue, and one for a ``server`` name's."""
@@ -61,6 +67,8 @@ class RpcServer(Pipeline[RequestJob], RequestReceiver):
         await RequestReceiver.stop(self)
 
     async def stop(self) -> None:
+        if self._claims is not None:
+            await self._claims.stop()
         await asyncio.gather(*(each.delayer.stop() for each in self._queues if each.delayer))
 
     def deadline_of(self, job: RequestJob) -> float:
@@ -76,6 +84,9 @@ class RpcServer(Pipeline[RequestJob], RequestReceiver):
                 self.skip(job)
 
     def hand_back_all(self) -> None:
+        self._stopping = True
+        if self._claims is not None:
+            self._claims.give_up_waiting()
         for job in self.scheduler.take_waiting():
             if job.method.idempotent and job.repeated:  # it stays in quarantine, if it is there
                 self.close(job)
@@ -160,6 +171,32 @@ class RpcServer(Pipeline[RequestJob], RequestReceiver):
         if inbox is None or job.id is None or job.queue.source.private:
             return super()._can_vouch(job)
         return inbox_can_tell(job.delivery.message)
+
+    def _unvouched(self, job: RequestJob) -> None:
+        ticket = header.text(job.delivery.message.headers, header.TICKET)
+        # A replayed dead letter may have run without a claim.
+        if ticket is None or job.id is None or job.id != job.request.id:
+            self._refuse(job)
+            return
+        if self._claims is None:
+            from moorline._rpc.claims import Claims  # only for those who use it
+
+            self._claims = Claims(
+                self._session, self._acknowledger, self._service.name, self._claimed
+            )
+        job.queue.open[job.id] = job
+        self._claims.claim(job, ticket)
+
+    def _claimed(self, job: RequestJob, claim: Claim) -> None:
+        self.close(job)
+        if claim is Claim.LOST:
+            self._refuse(job)
+        elif claim is Claim.UNMADE:
+            job.delivery.receiver.requeue(job.delivery.tag)
+        elif self._stopping:
+            self.hand_back(job)
+        else:
+            self._admit(job)
 
     def _is_held_up(self) -> bool:
         acks_first = self._rpc_format.stock_peers

@@ -5,6 +5,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from moorline._database.clock import NOW
 from moorline.outbox._tables import HELD, MESSAGES, QUEUED
 
 
@@ -42,7 +43,7 @@ def _reading(rows: Rows, held: tuple[sa.Table, ...]) -> sa.Select[Any]:
         sa.exists().where(h.c.event_key == c.event_key, h.c.parked == sa.false(), h.c.id < c.id)
         for h in (each.alias() for each in held)
     )
-    address = (c.exchange, c.properties) if rows.table is MESSAGES else ()
+    address = (c.exchange, c.properties, NOW) if rows.table is MESSAGES else ()
     return rows.first(None, *(c[each.name] for each in QUEUED.c), sa.or_(*behind), *address)
 
 

@@ -99,6 +99,7 @@ class Outbox:
 
         With ``connection``, it is part of that transaction, and is published if and only if that
         commits. With an async one, await the result. Without, it is committed before this returns.
+        A ``delay`` counts from now by the database's clock, which also tells when it is ``at``.
         """
         return self._keep(_rows.of_event(name, payload, options, self._max_size), connection)
 
@@ -166,7 +167,7 @@ class Outbox:
         if "exchange" in values and not self._has_messages:
             if not layout_of(db).has_messages:
                 raise ConfigError(
-                    f"send() and codec= need the table {MESSAGES.name}. Create it with a "
+                    f"send(), codec= and delays need the table {MESSAGES.name}. Create it with a "
                     "migration, or open the outbox once with create=True and a login that may"
                 )
             MESSAGES_SCHEMA.check(db)

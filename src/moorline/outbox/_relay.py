@@ -10,6 +10,7 @@ import logging
 import math
 import os
 import socket
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Self, TypeVar
@@ -26,6 +27,7 @@ from moorline._core.waiting import Condition, at_most
 from moorline._errors import ConfigError, DatabaseError
 from moorline._threads.queries import Queries
 from moorline.outbox import _store
+from moorline.outbox._intake import BATCH, Intake
 from moorline.outbox._layout import EVENTS_ONLY, layout_of
 from moorline.outbox._listener import Listener
 from moorline.outbox._outbox import Outbox
@@ -37,12 +39,9 @@ log = logging.getLogger("moorline")
 
 T = TypeVar("T")
 
-BATCH = 500
-MAX_IN_HAND = 3 * BATCH
-MAX_BYTES_IN_HAND = 16 * 1024 * 1024
-
 _POLL = 0.05  # also how long confirmed rows may wait for a batch to fill
 _STOP_TIMEOUT = 2.0
+_REST_AFTER_SEARCH = 4  # times as long as it took to read past the busy keys' rows
 
 
 class Relay:
@@ -70,6 +69,7 @@ class Relay:
         self._database_down = False
         self._logged = State.STANDBY
         self._reported: tuple[State | None, float] = None, -math.inf
+        self._next_search = -math.inf
         self._stopping = False
         self._news = False
         self._woken = Condition()
@@ -176,7 +176,7 @@ class Relay:
 
     async def _work(self, sender: OutboxSender) -> None:
         read, more = await self._exchange(sender, BATCH)
-        if read == BATCH:
+        if read >= BATCH:
             return
 
         def worthwhile() -> bool:
@@ -234,8 +234,12 @@ class Relay:
         """Write down the sender's results and read rows: how many, and whether more may wait."""
         confirmed, set_aside, held_too = list(sender.confirmed), list(sender.set_aside), sender.over
         finished = {*confirmed, *(row.id for row, _, _ in set_aside)}
-        kept = {id: len(row.body) for id, row in sender.in_hand.items() if id not in finished}
-        count, size = min(batch, MAX_IN_HAND - len(kept)), MAX_BYTES_IN_HAND - sum(kept.values())
+        kept = [
+            (id, row.event_key, len(row.body))
+            for id, row in sender.in_hand.items()
+            if id not in finished
+        ]
+        flowing = not sender.stopped
         known = sender.in_hand | {row.id: row for row in sender.unroutable.values()}
         sent = [known[id] for id in confirmed if id in known]
 
@@ -244,25 +248,40 @@ class Relay:
                 _store.hold(db, row, parked, clip(reason))
             _store.delete(db, sent, held_too)
 
-        def read(db: sa.Connection) -> list[Row]:
-            rows, layout = _store.fetch(db, self._layout, kept, count, size), self._layout
+        def read(db: sa.Connection) -> tuple[list[Row], bool]:
+            intake, layout = Intake(kept, batch), self._layout
+            more = self._choose(db, intake, flowing)
+            rows = _store.fetch(db, layout, intake.chosen)
             if not layout.has_messages and any(row.event_key for row in rows):
                 self._layout = layout_of(db)  # a table that is new may have their predecessors
-            return rows if self._layout is layout else read(db)
+            return (rows, more) if self._layout is layout else read(db)
 
-        def write_and_read() -> list[Row]:
+        def write_and_read() -> tuple[list[Row], bool]:
             if finished:
                 self._database.run_briefly(write)
-            if count <= 0 or size <= 0:
-                return []
-            return self._database.run(read)
+            return self._database.run(read) if Intake(kept, batch).has_room else ([], True)
 
-        rows = await self._queries.call(write_and_read)
+        rows, more = await self._queries.call(write_and_read)
         del sender.confirmed[: len(confirmed)], sender.set_aside[: len(set_aside)]
         for id in finished:
             sender.in_hand.pop(id, None)
         sender.receive(rows)
-        return len(rows), len(rows) >= count or sum(len(row.body) for row in rows) >= size
+        return len(rows), more
+
+    def _choose(self, db: sa.Connection, intake: Intake, flowing: bool) -> bool:
+        """Whether more rows may wait.
+
+        A search starts from the lowest id too, since a row that commits late may be the predecessor
+        of one further on. So it costs as much as the busy keys have rows, and is rationed.
+        """
+        more = _store.choose(db, self._layout, intake)
+        if more and flowing and intake.has_room and (now := time.monotonic()) >= self._next_search:
+            intake.begin_search()
+            while intake.has_room and time.monotonic() < now + self._lease / 2:
+                if not _store.choose(db, self._layout, intake, past_busy=True):
+                    break
+            self._next_search = now + (1 + _REST_AFTER_SEARCH) * (time.monotonic() - now)
+        return more or bool(intake.busy_keys) or not intake.has_room
 
     async def _ask(self, statement: Callable[..., T], *arguments: object) -> T:
         return await self._queries.call(self._database.run_briefly, statement, *arguments)

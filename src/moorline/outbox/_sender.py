@@ -8,14 +8,17 @@ import logging
 from collections.abc import Callable
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import Any, cast
+from typing import Any
 
 from moorline import _json
+from moorline._broker import delayed
+from moorline._broker.delay_routes import Ready
 from moorline._broker.ordered_publisher import OrderedPublisher, in_order
 from moorline._broker.outgoing import Destination, Outgoing, cause_of
 from moorline._broker.publisher import Publisher
 from moorline._broker.session import Session
 from moorline._core import header
+from moorline._core.due import Due
 from moorline._errors import (
     ConfigError,
     InvalidMessage,
@@ -27,7 +30,7 @@ from moorline._errors import (
 from moorline._events import sending, topology
 from moorline._transport.interface import Message
 from moorline.outbox._store import Row
-from moorline.outbox._tables import Properties
+from moorline.outbox._tables import StoredProperties
 
 log = logging.getLogger("moorline")
 
@@ -37,7 +40,7 @@ _DESTINATION = replace(
 )
 _MAX_PROBES = 100
 _as_headers = _json.converter(dict[str, str | int | bool], "headers")
-_as_properties = _json.converter(Properties, "properties")
+_as_properties = _json.converter(StoredProperties, "properties")
 
 _Route = tuple[str | None, str]
 
@@ -59,13 +62,14 @@ class OutboxSender(OrderedPublisher[Row]):
         self._wake = wake
         self._complain = complain
         self._withheld_keys: set[str] = set()  # that the database may not know of yet
+        self._preparing: dict[Row, Ready] = {}  # delayed, and waiting for their levels
         self._sending = True
         self._failures["overflow"] = 32  # so that it takes the longest pause
 
     def receive(self, rows: list[Row]) -> None:
         """Take rows that were read after all earlier results had been written."""
         for row in rows:
-            self.in_hand[row.id] = row
+            self.in_hand[row.id], row.received = row, self._session.loop.time()
             if row.behind or row.event_key in self._withheld_keys:
                 self._withhold(row, "an earlier event with its key waits for a subscriber")
             else:
@@ -75,22 +79,65 @@ class OutboxSender(OrderedPublisher[Row]):
         }
         self._pump()
 
+    def stop_sending(self) -> None:
+        super().stop_sending()
+        while self._preparing:
+            self._session.delay_routes.withdraw(self._preparing.popitem()[1])
+
     def _send(self, row: Row) -> None:
         self._publish(row, partial(self._concluded, row))
 
     def _publish(self, row: Row, done: Callable[[MoorlineError | None], None]) -> None:
         session = self._session
         try:
-            message = _message(row, session.tuning.name)
+            message, due = _message(row, session.tuning.name)
             session.check_size(message.body)
         except (InvalidMessage, TooLarge) as error:
             done(error)
             return
         deadline = session.loop.time() + session.tuning.timeout
+        if due is not None and (left := due.left(self._database_time(row), row.created_at / 1000)):
+            self._publish_delayed(row, message, due.delay or left, left, done)
+            return
+        row.level = None
         done = partial(_wait_if_refused, row, done) if _is_foreign(row) else done
         self._submit(row, Outgoing(message, deadline, done, row.require_subscriber))
 
+    def _database_time(self, row: Row) -> float:
+        """It errs on the early side, so that no delay is cut short."""
+        return (row.read_at - 1) / 1000 + self._session.loop.time() - row.received
+
+    def _publish_delayed(
+        self, row: Row, message: Message, delay: float, left: float, done: Ready
+    ) -> None:
+        """Where the broker will not delay it, it waits in the database, and goes when it is due."""
+        session, routes = self._session, self._session.delay_routes
+        target = sending.delay_target(message.exchange, message.routing_key)
+
+        def concluded(error: MoorlineError | None) -> None:
+            if error is not None and isinstance(cause_of(error), ConfigError | Undeliverable):
+                routes.doubt()
+                error = Undeliverable(f"it cannot be delayed: {error}")
+            done(error)
+
+        def prepared(error: MoorlineError | None) -> None:
+            del self._preparing[row]
+            if error is None:
+                self._publish(row, done)
+            else:
+                done(Undeliverable(f"it cannot be delayed: {error}"))
+
+        if not routes.reserve(target, left):
+            self._preparing[row] = prepared
+            routes.prepare(target, left, prepared, session.tuning.timeout)
+            return
+        level, copy = delayed.enter(message, target, delay, left, target is topology.EXCHANGE)
+        row.level = _without_retries(level)
+        self._submit(row, Outgoing(copy, session.loop.time() + session.tuning.timeout, concluded))
+
     def _publisher(self, row: Row) -> Publisher:
+        if row.level is not None:
+            return self._session.publisher(row.level)
         if not _is_foreign(row):
             return super()._publisher(row)
         return self._session.publisher(_foreign_destination(row.exchange or "", row.name))
@@ -139,7 +186,7 @@ class OutboxSender(OrderedPublisher[Row]):
                 self._later("probes", self._probe)
 
         for row in self.unroutable.values():
-            if row not in self._outgoing and not self.over:
+            if row not in self._outgoing and row not in self._preparing and not self.over:
                 self._publish(row, partial(done, row))
 
     def _start_over(self) -> None:
@@ -153,7 +200,12 @@ def _is_foreign(row: Row) -> bool:
 
 @lru_cache(maxsize=1024)
 def _foreign_destination(exchange: str, key: str) -> Destination:
-    direct = in_order(sending.destination_of(Message(exchange, key, b"")))
+    return _without_retries(sending.destination_of(Message(exchange, key, b"")))
+
+
+@lru_cache(maxsize=64)
+def _without_retries(destination: Destination) -> Destination:
+    direct = in_order(destination)
     return replace(
         direct, name=f"outbox to {direct.name}", retry_returned=None, retry_rejected=None
     )
@@ -167,18 +219,21 @@ def _wait_if_refused(
     done(Undeliverable(str(error)) if error and isinstance(cause_of(error), waits) else error)
 
 
-def _message(row: Row, app_id: str) -> Message:
+def _message(row: Row, app_id: str) -> tuple[Message, Due | None]:
     try:
         headers = {} if row.headers is None else _as_headers(_json.decode(row.headers))
         own = {"type": row.name}
-        properties = own if row.properties is None else _as_properties(_json.decode(row.properties))
+        properties: Any = (
+            own if row.properties is None else _as_properties(_json.decode(row.properties))
+        )
     except _json.Malformed as error:
         raise InvalidMessage(f"its stored headers are damaged: {error}") from None
     if row.event_key is not None:
         headers[header.KEY] = row.event_key
     if row.tried:
         headers[header.RESENT] = True
-    return Message(
+    waits = {name: properties.pop(name) for name in ("delay", "at") if name in properties}
+    message = Message(
         topology.EXCHANGE.name if row.exchange is None else row.exchange,
         row.name,
         row.body,
@@ -186,5 +241,6 @@ def _message(row: Row, app_id: str) -> Message:
         headers or None,
         timestamp=row.created_at // 1000,
         app_id=app_id,
-        **cast(Any, properties),
+        **properties,
     )
+    return message, Due(**waits) if waits else None

@@ -15,8 +15,10 @@ from typing import Any, cast
 
 import sqlalchemy as sa
 
+from moorline._broker.outgoing import Destination
 from moorline._database.clock import NOW, from_now
 from moorline._database.schema import delete_rows, insert_new
+from moorline.outbox._intake import Intake
 from moorline.outbox._layout import Layout, Rows, layout_of
 from moorline.outbox._status import Parked, State, Status
 from moorline.outbox._tables import HELD, MESSAGES, QUEUED, RELAY, SCHEMA
@@ -48,9 +50,12 @@ class Row:
     require_subscriber: bool
     created_at: int
     behind: bool = False  # an earlier row of its key waits for a subscriber
-    exchange: str | None = None  # only a row of the table of messages has these two
+    exchange: str | None = None  # only a row of the table of messages has these three
     properties: bytes | None = None
+    read_at: int = 0  # by the database's clock
     tried: bool = False
+    received: float = 0.0  # by the loop's clock
+    level: Destination | None = None  # of the delay, if it was last sent there
 
 
 @dataclass(frozen=True, slots=True)
@@ -85,25 +90,31 @@ def _create_lease(db: sa.Connection) -> None:
         insert_new(db, RELAY, id=1, lease_until=0, state=State.NO_RELAY.value, flowed_at=NOW)
 
 
-def fetch(
-    db: sa.Connection, layout: Layout, in_hand: Collection[int], count: int, size: int
-) -> list[Row]:
-    """The first rows that are not in hand: up to ``count``, and one past ``size`` bytes."""
-    limit = len(in_hand) + count
-    heads = [r.first(limit, r.table.c.id, sa.func.length(r.table.c.body)) for r in layout.queued]
-    chosen: list[int] = []
-    for id, length in _merged(db, heads)[:limit]:
-        if id not in in_hand and len(chosen) < count and size > 0:
-            chosen.append(id)
-            size -= length
-    if not chosen:
+def choose(db: sa.Connection, layout: Layout, intake: Intake, past_busy: bool = False) -> bool:
+    """Offer it the first rows, or the first whose keys are not busy. True if more may follow."""
+    limit, busy = intake.rows_to_offer, intake.busy_keys if past_busy else []
+
+    def first(rows: Rows) -> sa.Select[Any]:
+        c = rows.table.c
+        query = rows.first(limit, c.id, c.event_key, sa.func.length(c.body))
+        return query.where(c.event_key.is_(None) | c.event_key.not_in(busy)) if busy else query
+
+    heads = _merged(db, list(map(first, layout.queued)))[:limit]
+    intake.offer(heads)
+    return len(heads) == limit
+
+
+def fetch(db: sa.Connection, layout: Layout, ids: Collection[int]) -> list[Row]:
+    if not ids:
         return []
     # A row that has appeared in the range since could have a predecessor below it.
     found: list[Row] = []
-    wanted = set(chosen)
+    first, last = min(ids), max(ids)
     for reading in layout.readings:
-        rows = db.execute(reading.where(reading.selected_columns.id.between(chosen[0], chosen[-1])))
-        found += [Row(*row) for row in cast(list[Any], rows.all()) if row[0] in wanted]
+        id = reading.selected_columns.id
+        among = id.between(first, last) if last - first < 2 * len(ids) else id.in_(ids)
+        rows = db.execute(reading.where(among))
+        found += [Row(*row) for row in cast(list[Any], rows.all()) if row[0] in ids]
     return sorted(found, key=operator.attrgetter("id"))
 
 

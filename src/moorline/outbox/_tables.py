@@ -19,6 +19,13 @@ class Properties(TypedDict, total=False):
     reply_to: str | None
 
 
+class StoredProperties(Properties, total=False):
+    """A delayed row has one of these besides, in seconds."""
+
+    delay: float  # from its created_at
+    at: float  # since 1970
+
+
 def define_tables(metadata: sa.MetaData) -> None:
     """Add the outbox's tables to an application's metadata, for Alembic to create."""
     _define_events(metadata)
@@ -61,7 +68,7 @@ def _define_events(metadata: sa.MetaData) -> None:
 
 
 def _define_messages(metadata: sa.MetaData) -> None:
-    """For all but JSON events, since a relay of 0.1.0 would send those wrongly."""
+    """For all but JSON events that go at once, since a relay of 0.1.0 would send those wrongly."""
     define_versions(metadata)
     sa.Table(
         "moorline_outbox_messages",

@@ -7,7 +7,10 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypedDict
 from unittest.mock import ANY
 
+from msgspec.structs import replace
+
 from moorline import _codecs, _json
+from moorline._broker import delays
 from moorline._codecs import CodecLike, MessageCodec
 from moorline._codecs.registry import for_content_type
 from moorline._core import header
@@ -43,6 +46,7 @@ class Record:
     headers: dict[str, Any]
     exchange: str
     routing_key: str
+    delay: float  # the seconds that its sender asked for, or 0
     _codec: MessageCodec = field(repr=False, compare=False)
 
     def matches(self, pattern: str) -> bool:
@@ -56,7 +60,9 @@ def read(messages: Iterable[Message], codec: CodecLike | None = None) -> Iterato
     seen = set()
     for message in messages:
         headers = message.headers or {}
-        if header.QUEUE in headers or header.REPLAY in headers or message.type == FILLER:
+        if delays.ASKED in headers:
+            message = replace(message, exchange=headers.get(header.EXCHANGE, message.exchange))
+        elif header.QUEUE in headers or header.REPLAY in headers or message.type == FILLER:
             continue
         identity = message.exchange, message.routing_key, message.message_id, message.body
         if identity in seen and header.may_be_copy(headers):
@@ -117,8 +123,8 @@ def _record(message: Message, given: MessageCodec | None) -> Record | None:
         name = key if kind == "published" else message.type or key or exchange
         codec, payload = _decode(message, given)
     ordering_key, headers = header.text(message.headers, header.KEY), header.users(message.headers)
-    id = message.message_id
-    return Record(kind, name, payload, id, ordering_key, headers, exchange, key, codec)
+    id, delay = message.message_id, (header.number(message.headers, delays.ASKED) or 0) / 1000
+    return Record(kind, name, payload, id, ordering_key, headers, exchange, key, delay, codec)
 
 
 def _request(message: Message) -> wire.Request | None:

@@ -3,7 +3,9 @@
 import logging
 import os
 import sys
+from contextlib import suppress
 from dataclasses import replace
+from datetime import datetime
 from itertools import islice
 from typing import Annotated, Any
 
@@ -18,6 +20,13 @@ from moorline._events.watch import Event
 from moorline._handling.service import stub
 
 Pairs = list[str] | None
+Delay = Annotated[
+    float | None, typer.Option(metavar="SECONDS", help="Have it arrive after so long.")
+]
+At = Annotated[
+    str | None,
+    typer.Option(metavar="TIME", help="Have it arrive then, as in 2030-01-31T09:00+01:00."),
+]
 
 
 def call(
@@ -43,11 +52,15 @@ def call(
     ] = None,
     cast: Annotated[bool, typer.Option("--cast", help="Do not wait for a result.")] = False,
     broadcast: Annotated[bool, typer.Option("--broadcast", help="Cast to every worker.")] = False,
+    delay: Delay = None,
+    at: At = None,
     as_json: AsJson = False,
 ) -> None:
     """Call a method and print its result."""
     if cast and broadcast:
         raise ConfigError("give --cast or --broadcast, not both")
+    if not cast and (delay is not None or at is not None):
+        raise ConfigError("--delay and --at need --cast")
     values, bus = _values(arguments), blocking.connect(url, **oslo(oslo_config, oslo_exchange))
     client = bus.client(
         service,
@@ -56,6 +69,8 @@ def call(
         version=version,
         namespace=namespace,
         context=_values(context),
+        delay=delay,
+        at=_time(at),
     )
 
     def verbatim(**arguments: Any) -> _json.Verbatim:
@@ -84,6 +99,8 @@ def publish(
     require_subscriber: Annotated[
         bool, typer.Option("--require-subscriber", help="Fail if no queue takes it.")
     ] = False,
+    delay: Delay = None,
+    at: At = None,
     as_json: AsJson = False,
 ) -> None:
     """Publish an event, and print its id once the broker has confirmed it."""
@@ -94,7 +111,7 @@ def publish(
         raise ConfigError(
             f"bad payload: {error}. Quote it for the shell, as in '{{\"n\": 1}}'"
         ) from None
-    headers = _pairs(header)
+    headers, when = _pairs(header), _time(at)
     with blocking.connect(url, **oslo(oslo_config, oslo_exchange, events=True)) as bus:
         id = bus.publish(
             event,
@@ -105,6 +122,8 @@ def publish(
             timeout=timeout,
             require_subscriber=require_subscriber,
             priority=priority,
+            delay=delay,
+            at=when,
         )
     print(json_text({"id": id}, compact=True) if as_json else printable(id))
 
@@ -141,6 +160,15 @@ def _as_json(event: Event) -> Event:
     except NotSent:
         return replace(event, payload=None, error=f"not JSON: {clip(repr(event.payload))}")
     return event
+
+
+def _time(text: str | None) -> datetime | None:
+    if text is None:
+        return None
+    with suppress(ValueError):
+        if (time := datetime.fromisoformat(text)).tzinfo is not None:
+            return time
+    raise ConfigError(f"--at takes a time with its offset, as in 2030-01-31T09:00Z, not {text!r}")
 
 
 def _pairs(items: Pairs) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """``moorline topology``."""
 
 import asyncio
+from collections.abc import Sequence
 from typing import Annotated
 
 import typer
@@ -34,7 +35,12 @@ Servers = Annotated[
     typer.Option(metavar="NAME", help="A name that a worker is served under. Repeatable."),
 ]
 Publishes = Annotated[bool, typer.Option("--publishes", help="It publishes events.")]
-Delays = Annotated[bool, typer.Option("--delays", help="It raises RetryLater.")]
+Delays = Annotated[
+    bool,
+    typer.Option(
+        "--delays", help="It sends with a delay, is sent delayed casts, or raises RetryLater."
+    ),
+]
 
 
 @app.command()
@@ -75,7 +81,7 @@ def export(
     as_json: AsJson = False,
 ) -> None:
     """Print RabbitMQ's definitions of it, with the narrowest permissions for declare=False."""
-    service, wanted = _load(target, server, publishes, delays)
+    service, wanted = _load(target, server, publishes, delays, sends_to or ())
     called = [check_name("service", each) for each in calls or ()]
     granted = exporting.permissions(
         service, wanted, exporting.Sending(publishes, called, sends_to or ())
@@ -152,11 +158,15 @@ def prune(
 
 
 def _load(
-    target: str, servers: list[str] | None, publishes: bool, delays: bool
+    target: str,
+    servers: list[str] | None,
+    publishes: bool,
+    delays: bool,
+    sends_to: Sequence[str] = (),
 ) -> tuple[Service, Topology]:
     service, names = load_service(target), [check_name("server", each) for each in servers or ()]
     own = needs.topology_of(service, names, RpcFormat(Tuning()), EventFormat(), delays)
-    return service, needs.merged((own, exporting.Sending(publishes).topology))
+    return service, needs.merged((own, exporting.Sending(publishes, (), sends_to, delays).topology))
 
 
 def _connect(url: str | None) -> Bus:

@@ -18,7 +18,7 @@ HOARD = 20  # connections of one client
 _DEAD = "moorline.dead."
 _OWN = re.compile(r"reply_|.*_fanout_|moorline\.watch\.")  # of one process
 _UNCONSUMED = re.compile(  # by design
-    r"moorline\.((dead|delay|retry|schedule|tally)\.|link\..*\.(record|lead)$)"
+    r"moorline\.((claims|dead|delay|retry|schedule|tally)\.|link\..*\.(record|lead)$)"
 )
 
 

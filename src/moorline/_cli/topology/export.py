@@ -2,13 +2,13 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from moorline._broker import delays, watcher_copies
 from moorline._events.topology import EXCHANGE
 from moorline._handling.service import Service
-from moorline._transport.interface import Topology
+from moorline._transport.interface import Exchange, Topology
 
 _HEX = "[0-9a-f]{32}"
 
@@ -20,10 +20,18 @@ class Sending:
     publishes: bool = False
     calls: Sequence[str] = ()  # services
     exchanges: Sequence[str] = ()
+    delays: bool = False
 
     @property
     def topology(self) -> Topology:
-        return Topology((EXCHANGE, watcher_copies.EXCHANGE) if self.publishes else ())
+        own = (EXCHANGE, watcher_copies.EXCHANGE) if self.publishes else ()
+        if not self.delays:
+            return Topology(own)
+        # A service that is sent delayed casts binds its own queue.
+        foreign = (Exchange(name, "direct", passive=True) for name in self.exchanges)
+        levels = delays.topology(delays.LEVELS, *own[:1], *foreign)
+        ours = tuple(each for each in levels.exchanges if not each.passive)
+        return replace(levels, exchanges=(*ours, *own[1:]))
 
 
 def definitions(topology: Topology, vhost: str) -> dict[str, Any]:
@@ -65,14 +73,14 @@ def permissions(service: Service, topology: Topology, sending: Sending) -> dict[
     if any(each.ordered for each in service.event_handlers):
         own.append(rf"moorline\.lock\.(events|requeued)\.{re.escape(service.name)}\.[^.]+")
 
-    everybodys = {each.name for each in delays.topology(delays.LEVELS, "").queues}
+    everybodys = {each.name for each in delays.topology(delays.LEVELS, EXCHANGE).queues}
     read = [each.name for each in topology.queues if each.name not in everybodys]
     # Also those that it lacks, or from RabbitMQ 4.2.6 a worker could not tell that one is missing.
     retry = rf"moorline\.retry\.{re.escape(service.name)}\.[^.]+\.\d+"
     retries = [retry] if service.event_handlers else []
     read = [each for each in read if not re.fullmatch(retry, each)]
     write = ["amq.default", *sending.exchanges, *(f"{each}_fanout" for each in sending.calls)]
-    write += (each.name for each in sending.topology.exchanges)
+    write += (each.name for each in Sending(sending.publishes).topology.exchanges)
     is_delaying = any(each.name.startswith(delays.PREFIX) for each in topology.exchanges)
     levels = [rf"{re.escape(delays.PREFIX)}\d+"] if is_delaying else []
     return {

@@ -13,7 +13,7 @@ from moorline._transport.interface import Binding, Queue, Topology
 from moorline._transport.rabbitmq import CONSUMER_TIMEOUT, DISCONNECTED_TIMEOUT
 
 _APPLY = "Run moorline topology apply. Workers that may declare make them at their start"
-_ON_DEMAND = re.compile(r"^\w+ moorline\.(retry\.|delay\.|dead\.moorline\.delay$)")
+_ON_DEMAND = re.compile(r"^\w+ moorline\.(retry\.|delay\.|claims\.|dead\.moorline\.delay$)")
 _ADVISORY = dict.fromkeys((CONSUMER_TIMEOUT, DISCONNECTED_TIMEOUT))
 
 
