@@ -139,7 +139,7 @@ async def test_middleware_sees_a_delayed_send(bus, moorline_broker):
     ("options", "text"),
     [
         *(({"delay": bad}, "from 0 to 366 days") for bad in (-1, 367 * DAY, math.nan, "1", True)),
-        ({"at": datetime(2030, 1, 1)}, "with a time zone"),
+        ({"at": datetime.fromisoformat("2030-01-01")}, "with a time zone"),
         ({"at": 5}, "with a time zone"),
         ({"at": datetime.max.replace(tzinfo=UTC)}, "no more than 366 days"),
         ({"at": datetime(2000, 1, 1, tzinfo=UTC), "delay": 1}, "not both"),

@@ -1,6 +1,9 @@
 import asyncio
 import json
 import signal
+from datetime import UTC, datetime, timedelta
+from moorline._transport.interface import Queue
+from moorline.testing import eventually
 import socket
 
 import pytest
@@ -117,3 +120,18 @@ async def test_tail_goes_on_past_messagepack_that_json_has_no_form_for(bus, proc
     await bus.publish("plain", {"n": 1}, codec="msgpack")
     assert await tail.exit_code() == 0
     assert tail.output.splitlines()[-2:] == ["odd <not JSON: {True: 1}>", 'plain {"n":1}']
+
+
+async def test_publish_and_cast_take_a_delay_or_a_time(processes, raw):
+    await raw.declare(Queue("shop"))
+    soon = (datetime.now(UTC) + timedelta(seconds=120)).isoformat()
+    event, cast, naive, call = await asyncio.gather(
+        processes.command("publish", "tick", "1", "--at", soon),
+        processes.command("call", "shop", "once", "n=1", "--cast", "--delay=100"),
+        processes.command("publish", "tick", "1", "--at=2030-01-01"),
+        processes.command("call", "shop", "once", "--delay=1"),
+    )
+    assert (event[0], cast[0]) == (0, 0)
+    assert "with its offset" in naive[2]
+    assert "need --cast" in call[2]
+    await eventually(lambda: raw.holds("moorline.delay.64000", ready=2))

@@ -1,5 +1,9 @@
 """Events and messages in Django's transactions."""
 
+import time
+from contextlib import closing
+
+import moorline
 import pytest
 import sqlalchemy as sa
 
@@ -156,3 +160,12 @@ async def test_djangos_own_options_do_not_reach_the_relays_driver(project, db, o
     relay = project.manage("moorline", "relay")
     await eventually(lambda: stored(db) == [])
     await relay.drain()
+
+
+@first_on("postgresql")
+async def test_a_delayed_event_arrives_after_its_delay(project, db_url, bus):
+    await project.run('import time; publish("e", time.time() + 1, delay=1)')
+    with closing(moorline.outbox.Outbox(db_url, create=False)) as outbox:
+        async with bus.serve((subscriber := Subscriber()).service), bus.relay(outbox):
+            await subscriber.has(1)
+            assert time.time() >= subscriber.got[0]

@@ -161,3 +161,20 @@ async def test_plan_apply_and_prune_follow_a_service_as_it_changes(
     assert (await run("prune", "--yes", "--force"))[0] == 0
     gone = ("events.s.empty", "events.s.full", "retry.s.empty.1000", "retry.s.full.1000")
     assert before - operator.names("queues") == {f"moorline.{each}" for each in gone}
+
+
+async def test_a_service_delays_with_exactly_what_export_prints(
+    connect, raw, cluster, operator, processes
+):
+    user, options = operator.add_user(), ("--delays", "--publishes", "--vhost", operator.vhost)
+    _, printed, _ = await processes.command(
+        "topology", "export", "tests.support.services:shop", "--user", user, *options
+    )
+    await asyncio.to_thread(cluster.api, "POST", "definitions", json.loads(printed))
+    bus = await connect(operator.url_of(user), declare=False)
+    async with bus.serve(shop):
+        await bus.publish("tick", 1, delay=0.1)
+        await bus.client("shop", delay=0.1).cast("once", n=2)
+        await eventually(lambda: processes.noted("tick") == [1] and processes.noted("once") == [2])
+    with pytest.raises(moorline.ConfigError, match=r"moorline\.delay\."):
+        await (await connect(operator.login(write=r"^moorline\.events$"))).publish("e", delay=1)

@@ -181,3 +181,16 @@ def test_an_old_relay_leaves_new_kinds_of_row_to_a_new_one(old, new, broker, dat
     old.outbox("add", "order.placed", "4")
     assert broker.take(events)["body"] == '"4"'
     wait_for(lambda: (old.relay_state(), new.outbox("status")["backlog"]) == ("standby", 0))
+
+
+def test_the_release_handles_what_is_delayed_and_never_risks_a_second_run(old, new, broker):
+    worker, sender = old.connect(broker.url), new.connect(broker.url)
+    worker.serve()
+    sender.publish("order.placed", "event", key="k", delay=0.2)
+    sender.send("cast", "look_up", {"order": "idempotent"}, delay=0.2)
+    sender.send("cast", "charge", {"order": "ordinary"}, delay=0.2)
+    [run] = started(worker, "event")
+    assert (run["name"], run["key"], run["headers"]) == ("order.placed", "k", {})
+    started(worker, "idempotent")
+    wait_for(lambda: len(worker.dead_letters()) == 1)
+    assert len(worker.runs()) == 2

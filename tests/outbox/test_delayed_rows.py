@@ -79,7 +79,7 @@ async def test_a_row_that_the_broker_will_not_delay_waits_in_the_database(bus, o
 def test_a_bad_time_is_refused_before_anything_is_written(outbox):
     for options in (
         {"delay": -1},
-        {"at": datetime(2030, 1, 1)},
+        {"at": datetime.fromisoformat("2030-01-01")},
         {"delay": 1, "require_subscriber": True},
     ):
         with pytest.raises(moorline.ConfigError):
