@@ -35,11 +35,13 @@ async def measure(url, options):
         started = time.time()
         first = started + 1 + options.pending * options.nodes / SLOWEST_PUBLISHING
         soon = [first + rng.uniform(0, options.over) for _ in range(options.due)]
-        later = (first + 600 * (YEAR / 600) ** rng.random() for _ in range(options.pending - len(soon)))
+        later = (
+            first + 600 * (YEAR / 600) ** rng.random() for _ in range(options.pending - len(soon))
+        )
         times = iter(rng.sample([*soon, *later], options.pending))
         await asyncio.gather(*(publisher() for _ in range(500)))
         took, spare = time.time() - started, first - time.time()
-        print(f"published {options.pending / took:.0f} a second, {spare:.0f} s before the first was due")
+        print(f"published {options.pending / took:.0f} a second, {spare:.0f} s before any was due")
         await eventually(lambda: len(late) >= options.due, spare + 10 * options.over)
     return sorted(late)
 

@@ -180,12 +180,15 @@ async def test_a_sender_that_stays_repairs_the_route_of_what_waits(net, broker):
 @sized("count", 300, 100_000)
 @pytest.mark.own_cluster
 @pytest.mark.oldest_broker
-@pytest.mark.timeout(600)
+@pytest.mark.timeout(1200)
 @pytest.mark.parametrize("transport", [RABBITMQ])
 async def test_pending_delays_of_mixed_lengths_survive_a_node_kill(
     cluster, connect, moorline_vhost, count
 ):
-    """The node that dies leads the levels, and they are moving messages on as it does."""
+    """The node that dies leads the levels. At full size they are moving messages on as it does.
+
+    A move that meets an election is tried again after three minutes, on 3.10 once the node is back.
+    """
     service, ran, early = moorline.Service("shop"), {}, []
 
     @service.on("tick")
@@ -200,6 +203,8 @@ async def test_pending_delays_of_mixed_lengths_survive_a_node_kill(
     async def send():
         for n in numbers:
             due = max(time.time(), first_due) + rng.uniform(0.1, spread)
+            if is_small:  # so that none leaves its first level during an election
+                due = time.time() + 4.1 + rng.uniform(0, 1)
             at = datetime.fromtimestamp(due + 1e-6, UTC)
             if n % 10:
                 await sender.publish("tick", (n, due), at=at)
@@ -215,19 +220,22 @@ async def test_pending_delays_of_mixed_lengths_survive_a_node_kill(
         await connect(cluster.url_for(each.address, vhost=moorline_vhost)) for each in others
     ]
     numbers, rng, spread = iter(range(count)), random.Random(1), 2 + count / 2000
+    is_small = count < 1000
     async with workers[0].serve(service), workers[1].serve(service):
-        await sender.publish("unheard", delay=1 + count / 100)
-        first_due = time.time() + count / 1000
+        await sender.publish("unheard", delay=4 + count / 500)
+        first_due = time.time() + count / 1200
         await asyncio.gather(*(send() for _ in range(500)))
         await sender.close()
-        pending = count - len(ran)
-        await eventually(lambda: len(ran) > count // 100, 200)
+        pending, killed = count - len(ran), time.time()
         victim.kill()
-        await eventually(lambda: len(ran) > count * 0.95, 400)
-        await eventually(lambda: all(n in ran for n in range(count) if n % 10), 120)
-        await eventually(accounted_for, 120)
+        if not is_small:
+            await asyncio.to_thread(victim.start)
+        await eventually(lambda: len(ran) > count * 0.95, 900)
+        await eventually(lambda: all(n in ran for n in range(count) if n % 10), 400)
+        await eventually(accounted_for, 400)
     repeats = [n for n, times in ran.items() if times > 1]
     refused = await workers[0].dead_letters("shop").count()
+    print(f"the last ran {time.time() - killed:.0f} s after the kill")
     print(f"{pending} pending; {len(ran)} ran; {len(repeats)} repeated; {refused} dead letters")
     assert not early
     assert all(n % 10 for n in repeats)

@@ -1,14 +1,13 @@
 import asyncio
 import json
 import signal
-from datetime import UTC, datetime, timedelta
-from moorline._transport.interface import Queue
-from moorline.testing import eventually
 import socket
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
 import moorline
+from moorline._transport.interface import Queue
 from moorline.testing import eventually
 from tests.support.processes import Processes
 from tests.support.tools import waiting_dead

@@ -3,10 +3,10 @@
 import time
 from contextlib import closing
 
-import moorline
 import pytest
 import sqlalchemy as sa
 
+import moorline
 from moorline.testing import eventually
 from tests.support.django import column, entries, first_on, on, stored
 from tests.support.stores import Subscriber

@@ -38,6 +38,8 @@ def use_native(fleet, _, topic):
         assert client.call("echo", value=VALUE) == [VALUE, "u1"]
         bus.client(topic, version="2.0", server="host").cast("record", what="cast by native")
         client.broadcast("record", what="fanout by native")
+        with pytest.raises(moorline.ConfigError, match="cannot be delayed"):
+            bus.client(topic, delay=1).cast("record", what="never")
         with pytest.raises(moorline.RemoteError, match="Overdrawn: cash"):
             client.call("fail")
         with pytest.raises(moorline.UnsupportedVersion):

@@ -405,3 +405,8 @@ async def test_what_it_cannot_give_is_refused_and_leaves_nothing(
     with pytest.raises(moorline.ConfigError, match=reason):
         await bus.serve(service).__aenter__()
     assert not await admin.has(f"moorline.events.{name}.hear")
+
+
+async def test_a_delay_is_refused(bus):
+    with pytest.raises(moorline.ConfigError, match="A delay needs RabbitMQ"):
+        await bus.publish("e", delay=1)
