@@ -19,8 +19,8 @@ from pathlib import Path
 import moorline
 from moorline._broker import declarations
 from moorline._broker.send_window import MAX_WINDOW
-from moorline._events.wire import to_message
 from moorline._transport.interface import Binding, Exchange
+from moorline.outbox import _rows
 from moorline.outbox._tables import QUEUED
 from moorline.testing import Cluster
 from tests.support.databases import Servers
@@ -57,10 +57,7 @@ async def relay(url, count, db_url):
 def fill(db_url, count):
     outbox = moorline.outbox.Outbox(db_url)
     for _ in range(count // 1000):
-        rows = [
-            outbox._row(to_message("e", TEXT, key=str(n), app_id=""), False, True)
-            for n in range(1000)
-        ]
+        rows = [_rows.of_event("e", TEXT, {"key": str(n)}, 2**20) for n in range(1000)]
         outbox._database.run(lambda db, rows=rows: db.execute(QUEUED.insert(), rows))
     outbox.close()
 

@@ -96,6 +96,8 @@ class Claims(Generic[J]):
         async with asyncio.timeout(OPERATION_TIMEOUT):
             if not self._declared:
                 await self._session.consuming.declare(connection, self._topology)
+                # RabbitMQ 3.10 disconnects a consumer of a queue that another is still creating.
+                await self._write(b"")
             receiver = await connection.receiver(self._queue)
         try:
             turn = _Turn(receiver)
