@@ -121,6 +121,23 @@ async def test_the_test_clock_brings_each_at_its_time(bus, moorline_broker):
 
 
 @in_memory
+@pytest.mark.parametrize("partitions", [None, 4])
+async def test_an_event_joins_its_keys_order_when_it_is_due(bus, moorline_broker, partitions):
+    service, got = moorline.Service("shop"), []
+
+    @service.on("e", ordered=True, partitions=partitions)
+    async def hear(delay: int):
+        got.append(delay)
+
+    async with bus.serve(service):
+        for delay in 60, 0, 30:
+            await bus.publish("e", delay, key="k", delay=delay)
+        await moorline_broker.advance(61)
+        await eventually(lambda: len(got) == 3)
+    assert got == [0, 30, 60]
+
+
+@in_memory
 async def test_middleware_sees_a_delayed_send(bus, moorline_broker):
     @bus.middleware
     async def stamp(send, call_next):

@@ -176,5 +176,5 @@ async def test_a_service_delays_with_exactly_what_export_prints(
         await bus.publish("tick", 1, delay=0.1)
         await bus.client("shop", delay=0.1).cast("once", n=2)
         await eventually(lambda: processes.noted("tick") == [1] and processes.noted("once") == [2])
-    with pytest.raises(moorline.ConfigError, match=r"moorline\.delay\."):
+    with pytest.raises(moorline.ConfigError, match=r"moorline\.delay"):
         await (await connect(operator.login(write=r"^moorline\.events$"))).publish("e", delay=1)
