@@ -41,7 +41,7 @@ T = TypeVar("T")
 
 _POLL = 0.05  # also how long confirmed rows may wait for a batch to fill
 _STOP_TIMEOUT = 2.0
-_REST_AFTER_SEARCH = 4  # times as long as it took to read past the busy keys' rows
+_REST_AFTER_SEARCH = 9  # times as long as it took to read past the busy keys' rows
 
 
 class Relay:
