@@ -16,7 +16,7 @@ import moorline
 from moorline.testing import Cluster, eventually
 
 YEAR = 365 * 24 * 3600
-SLOWEST_PUBLISHING = 2500  # events a second, on one node
+SLOWEST_PUBLISHING = 7000  # events a second, on one node
 
 
 async def measure(url, options):
