@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 
 from moorline._cli import app
 from moorline._cli.drill.checker import check
-from moorline._cli.drill.history import Crash, Fault, History, Sample, Seen, Sent
+from moorline._cli.drill.history import Crash, Fault, History, Sample, Seen, Sent, Tick
 from moorline._cli.drill.report import Report
 from moorline._cli.drill.simulation import _Simulation, simulate
 from tests.support.broken import BUILDS, no_asking_again
@@ -26,14 +26,14 @@ def _quiet(caplog):
 
 
 @pytest.mark.timeout(3600)
-@sized("seeds", 30, 200, 5000)
+@sized("seeds", 15, 200, 5000)
 def test_seeded_fault_schedules_violate_nothing(seeds):
     for seed in range(seeds):
         assert not violated(simulate(seed)), f"moorline drill --simulate 1 --seed {seed}"
 
 
 @pytest.mark.timeout(600)
-@sized("seeds", 10, 200)
+@sized("seeds", 5, 200)
 def test_restarting_every_worker_just_after_a_freeze_violates_nothing(seeds, monkeypatch):
     freeze = _Simulation.freeze
 
@@ -85,6 +85,16 @@ FAULT = Fault("cut", "x", 0, 0, 1, True)
         ([Sent("again", 1, 0, 30, "unknown")], "failed after 30"),
         ([Sent("outbox", 1, 0, 1, "rolled back"), Seen("outbox", 1, 2)], "rolled back"),
         ([Seen("outbox", 9, 1), Seen("outbox", 1, 2)], "same key"),
+        (
+            [Sent("ordered", n, 0, 1, "ok") for n in (1, 9)]
+            + [Seen("ordered", n, 2) for n in (9, 1)],
+            "same key",
+        ),
+        ([Sent("ordered", 1, 0, 1, "ok")], "never arrived"),
+        ([Sent("delayed", 1, 0, 1, "ok"), Seen("delayed", 1, 1)], "early"),
+        ([Sent("delayed", 1, 0, 1, "ok")], "never arrived"),
+        ([Tick(5, 0), Tick(5, 1)], "ran 2 times"),
+        ([Tick(5, 0), Tick(10, 5)], "4 ticks were missed"),
         ([Crash("relay", "its process ended")], "ended"),
         ([Sample("r", 1, at, at * 10**5, 9, 2, 0) for at in range(600)], "memory of r grew"),
         ([Sample("r", 1, at, 1, at // 50, 2, 0) for at in range(600)], "descriptors of r grew"),

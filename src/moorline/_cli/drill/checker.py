@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from itertools import chain, groupby
 
 from moorline._cli.drill.history import STREAMS, History, Sample, Sent, Stream
-from moorline._cli.drill.workload import KEYS
+from moorline._cli.drill.workload import DELAY, KEYS
 
 SLACK = 2.0  # on a deadline, for a busy machine
 
@@ -56,6 +56,10 @@ def check(history: History) -> list[Verdict]:
             len(sent["ordered"]),
             chain(lost(history, "ordered"), _overtaken(history)),
         ),
+        "A delayed cast runs or is dead-lettered, and never early": (
+            len(sent["delayed"]),
+            chain(lost(history, "delayed"), _early(history)),
+        ),
         "No tick runs twice, and a fault costs three at most": (
             len(history.ticks),
             _bad_ticks(history),
@@ -92,7 +96,7 @@ def _fed(queue: str) -> tuple[Stream, ...]:
 
 
 def _run_twice(history: History) -> Iterator[str]:
-    for stream in ("once", "cast"):
+    for stream in ("once", "cast", "delayed"):
         for n, runs in Counter(each.n for each in history.seen[stream] if not each.dead).items():
             if runs > 1:
                 yield f"{stream} {n} ran {runs} times"
@@ -145,6 +149,13 @@ def _disorder(stream: Stream, numbers: Iterable[int]) -> Iterator[str]:
         if n < latest.get(n % KEYS, 0):
             yield f"{stream} {n} came after {latest[n % KEYS]}, which has the same key"
         latest[n % KEYS] = n
+
+
+def _early(history: History) -> Iterator[str]:
+    due = {each.n: each.start + DELAY for each in history.sent["delayed"]}
+    for each in history.seen["delayed"]:
+        if each.at < due.get(each.n, 0):
+            yield f"delayed {each.n} ran {due[each.n] - each.at:.3f} s early"
 
 
 def _bad_ticks(history: History) -> Iterator[str]:

@@ -49,7 +49,7 @@ def impacts(history: History, lines: dict[Stream, Timeline], origin: float) -> l
 
 
 def _timeline(history: History, stream: Stream, origin: float, seconds: int) -> Timeline:
-    one_way = stream in ("cast", "event", "link", "ordered")
+    one_way = stream in ("cast", "event", "link", "ordered", "delayed")
     arrived = {e.n: e.at for e in reversed(history.seen[stream]) if one_way and not e.dead}
     done, begun = [0] * seconds, [list[float]() for _ in range(seconds)]
     for each in history.sent[stream]:

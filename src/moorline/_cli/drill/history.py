@@ -8,10 +8,19 @@ from typing import Literal
 import msgspec
 
 #: ``once`` and ``again`` are calls of an ordinary and of an idempotent method.
-Stream = Literal["once", "again", "cast", "event", "link", "outbox", "ordered"]
+Stream = Literal["once", "again", "cast", "event", "link", "outbox", "ordered", "delayed"]
 Outcome = Literal["ok", "not sent", "unknown", "wrong", "hung", "rolled back"]
 
-STREAMS: tuple[Stream, ...] = ("once", "again", "cast", "event", "link", "outbox", "ordered")
+STREAMS: tuple[Stream, ...] = (
+    "once",
+    "again",
+    "cast",
+    "event",
+    "link",
+    "outbox",
+    "ordered",
+    "delayed",
+)
 
 
 class _Entry(msgspec.Struct, tag=True, array_like=True, gc=False):
@@ -98,8 +107,11 @@ class History:
                 self.crashes.append(entry)
 
     def is_flowing(self, since: float) -> bool:
-        """Whether some of every stream, sent since then, has gone all the way through."""
-        for stream in STREAMS:
+        """Whether some of every stream, sent since then, has gone all the way through.
+
+        Not the delayed casts, which RabbitMQ may hold up for three minutes after a fault.
+        """
+        for stream in (each for each in STREAMS if each != "delayed"):
             fresh = {
                 e.n for e in self.sent[stream][-200:] if e.start >= since and e.outcome == "ok"
             }

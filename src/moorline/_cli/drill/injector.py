@@ -98,7 +98,9 @@ class FaultInjector(ABC):
         self.doing = "draining"
         await self.stop_load()
         doomed = self.history.crashes or not all(each.recovered for each in self.history.faults)
-        await self._settle(0 if doomed else _DRAIN, "cast", "event", "link", "outbox", "ordered")
+        await self._settle(
+            0 if doomed else _DRAIN, "cast", "event", "link", "outbox", "ordered", "delayed"
+        )
 
     async def _settle(self, patience: float, *streams: Stream) -> None:
         """Let what has been confirmed so far arrive."""

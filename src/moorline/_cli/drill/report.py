@@ -22,6 +22,7 @@ _TITLES: dict[Stream, str] = {
     "event": "Events",
     "link": "Events over a link",
     "ordered": "Ordered events",
+    "delayed": "Delayed casts",
     "outbox": "Outbox commits",
 }
 

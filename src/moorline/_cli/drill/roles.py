@@ -67,8 +67,9 @@ async def play(role: str, folder: Path) -> None:
             await stack.enter_async_context(links.Runner([workload.link(script.near, script.far)]))
         elif role.startswith("worker"):
             services = workload.services(note, 0 if script.full_load else _WORK)
-            for url, service in zip((script.near, script.far), services, strict=True):
-                await stack.enter_async_context((await connect(url)).serve(service))
+            for url, of_site in zip((script.near, script.far), services, strict=True):
+                for worker in map((await connect(url)).serve, of_site):
+                    await stack.enter_async_context(worker)
         else:
             bus, outbox = await connect(script.near), Outbox(outbox_url(folder))
             if role == "relay":

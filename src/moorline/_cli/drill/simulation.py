@@ -151,9 +151,10 @@ class _Simulation(FaultInjector):
         name = next(self._names)
         stack = self._workers[name] = AsyncExitStack()
         services = workload.services(partial(self._note_if_alive, name), _WORK)
-        for broker, service in zip((self._near, self._far), services, strict=True):
+        for broker, of_site in zip((self._near, self._far), services, strict=True):
             bus = await stack.enter_async_context(self._connect(broker, name))
-            await stack.enter_async_context(bus.serve(service))
+            for service in of_site:
+                await stack.enter_async_context(bus.serve(service))
 
     async def _stop_workers(self) -> None:
         await asyncio.gather(*self._dying, *(each.aclose() for each in self._workers.values()))

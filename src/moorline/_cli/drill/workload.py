@@ -27,6 +27,7 @@ from moorline.outbox import Outbox
 
 TIMEOUT = 30.0  # the default
 KEYS = 8
+DELAY = 1.7
 
 EVENT_QUEUE, REQUEST_QUEUE = "moorline.events.near.event", "near"
 #: Read only at the end, so that it shows the order in which the broker got the outbox's events.
@@ -42,13 +43,14 @@ _FULL_LOAD = {"once": 64, "again": 64, "event": 16}  # in flight at once
 _FAILING, _ROLLED_BACK = 50, 10  # one in so many
 
 
-def services(note: Note, work: float) -> tuple[moorline.Service, moorline.Service]:
+def services(note: Note, work: float) -> tuple[list[moorline.Service], list[moorline.Service]]:
     """For this site and the far one. Each handler takes ``work`` seconds."""
-    near, far = moorline.Service("near"), moorline.Service("far")
+    near, later, far = map(moorline.Service, ("near", "later", "far"))
     now, retry = asyncio.get_running_loop().time, moorline.Retry(delay=0.2, factor=1)
 
     @near.method(name="once")
     @near.method(name="cast")
+    @later.method(name="delayed")
     @near.method(name="again", idempotent=True)
     async def method(n: int, context: moorline.Context) -> int:
         note(Seen(_stream(context.name), n, now()))
@@ -69,7 +71,7 @@ def services(note: Note, work: float) -> tuple[moorline.Service, moorline.Servic
         assert context.tick is not None
         note(Tick(round(context.tick.timestamp()), now()))
 
-    return near, far
+    return [near, later], [far]
 
 
 def link(near: str, far: str) -> links.Link:
@@ -135,6 +137,8 @@ class Load:
             return self._commit(n)
         if stream == "cast":
             await self._client.cast(stream, n=n)
+        elif stream == "delayed":
+            await self.bus.client("later", delay=DELAY).cast(stream, n=n)
         else:  # an event that no queue takes is rightly lost, and a deleted exchange causes those
             await self.bus.publish(stream, n, key=str(n % KEYS), require_subscriber=True)
         return "ok"
@@ -159,13 +163,13 @@ async def collect(connection: Connection, note: Note) -> None:
         message = delivery.message
         name = message.header("x-moorline-routing-key") or message.routing_key
         value = _json.decode(message.body)
-        if name == REQUEST_QUEUE:
+        if name in (REQUEST_QUEUE, "later"):
             request = wire.parse_request(wire.unwrap(message.body))
             name, value = request.method, request.arguments["n"]
         note(Seen(_stream(name), value, now(), dead=name != "outbox"))
         delivery.receiver.ack(delivery.tag)
 
-    for queue in ("audit", "moorline.dead.near", "moorline.dead.far", "moorline.dead.link.drill"):
+    for queue in ("audit", *(f"moorline.dead.{s}" for s in ("near", "later", "far", "link.drill"))):
         await _empty(connection, queue, found)
 
 
