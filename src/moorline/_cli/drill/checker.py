@@ -5,10 +5,11 @@ import statistics
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import chain, groupby
+from itertools import chain, groupby, pairwise
 
 from moorline._cli.drill.history import STREAMS, History, Sample, Sent, Stream
 from moorline._cli.drill.workload import DELAY, KEYS
+from moorline._schedules.due import CATCH_UP
 
 SLACK = 2.0  # on a deadline, for a busy machine
 
@@ -161,7 +162,11 @@ def _early(history: History) -> Iterator[str]:
 def _bad_ticks(history: History) -> Iterator[str]:
     runs = Counter(each.second for each in history.ticks)
     yield from (f"the tick of {second} ran {n} times" for second, n in runs.items() if n > 1)
-    missed = max(runs) - min(runs) + 1 - len(runs) if runs else 0
+    ticks, missed = sorted(history.ticks, key=lambda each: each.second), 0
+    offset = min((each.at - each.second for each in ticks), default=0)
+    for before, after in pairwise(ticks):
+        if after.at - offset - before.second <= CATCH_UP.total_seconds():
+            missed += max(0, after.second - before.second - 1)
     if missed > _TICKS_MISSED * len(history.faults):
         yield f"{missed} ticks were missed in {len(history.faults)} faults"
 
