@@ -1,7 +1,9 @@
 """Events of one key run one at a time and in order, whatever happens to their workers."""
 
 import asyncio
+import operator
 import random
+import sqlite3
 import time
 from collections import defaultdict
 from contextlib import AsyncExitStack
@@ -16,7 +18,7 @@ from moorline.testing import _virtual, eventually
 from tests.support.matrix import AMQP10, any_url, sized  # noqa: F401
 from tests.support.ordering import Runs, publish_in_order
 from tests.support.simulated import process
-from tests.support.tools import Gate, waiting_dead
+from tests.support.tools import Gate, logged, waiting_dead
 from tests.support.virtual import URL, in_virtual_time
 
 QUEUE = "moorline.events.s.h"
@@ -235,6 +237,53 @@ async def test_a_deleted_queue_comes_back_and_is_consumed(net, broker):
         await publish_in_order(bus, 3, 1)
         await eventually(lambda: len(runs) == 3)
         assert bus.health()
+
+
+@in_virtual_time
+async def test_clean_restarts_in_a_backlog_make_no_suspects(net, broker):
+    runs = Runs()
+    async with moorline.connect(URL) as bus:
+        for restart in range(8):
+            async with bus.serve(subscribed(runs.handler(1), concurrency=20)):
+                await publish_in_order(bus, 0 if restart else 900, 20)
+                before = len(runs)
+                await asyncio.sleep(5)
+    assert len(runs) - before > 40
+
+
+async def test_waiting_until_idle_outlasts_a_hand_over(bus, connect, moorline_broker):
+    service = subscribed((runs := Runs()).handler(0.002))
+    async with bus.serve(service) as first, (await connect()).serve(service):
+        await publish_in_order(bus, 100, 1)
+        await first.stop()
+        await moorline_broker.wait_idle()
+        assert len(runs) == 100
+
+
+async def test_a_full_disk_keeps_events_in_memory_and_loses_none(bus, monkeypatch, caplog):
+    def with_little_room(*arguments, **options):
+        (database := connect(*arguments, **options)).execute("PRAGMA max_page_count = 4")
+        return database
+
+    connect, gate = sqlite3.connect, Gate()
+    monkeypatch.setattr(sqlite3, "connect", with_little_room)
+    monkeypatch.setattr(spool, "IN_MEMORY", 0)
+    async with bus.serve(subscribed(gate.wait)):
+        await publish(bus, *(payloads := [f"a{n:01000}" for n in range(40)]))
+        await eventually(lambda: logged(caplog, "stay in memory"))
+        gate.open()
+        await gate.reached(40)
+    assert gate.arrived == payloads
+
+
+async def async_key(payload): ...
+
+
+@pytest.mark.parametrize("key", [async_key, lambda payload, context: 1, "customer"])
+def test_what_cannot_make_a_key_is_refused(key):
+    with pytest.raises(moorline.ConfigError, match="a plain function from the payload"):
+        subscribed(print, ordered=key)
+    assert subscribed(lambda: None, ordered=operator.itemgetter("id"))
 
 
 @sized("seeds", 4, 60, 600)

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 import moorline
 from moorline._events.partitions import partition_of
 from moorline._handling.shares import Share
+from moorline._transport.interface import Message
 from moorline.testing import eventually
 from tests.support.matrix import any_url  # noqa: F401
 from tests.support.ordering import Runs, publish_in_order
@@ -100,21 +101,75 @@ async def test_a_key_from_the_payload_partitions_too(net, broker):
     assert runs.faults(100, 5) == []
 
 
+@in_virtual_time
+async def test_a_worker_without_partitions_does_not_go_past_those_of_a_newer_one(net, broker):
+    runs, gate = Runs(), Gate()
+    async with moorline.connect(URL) as old, moorline.connect(URL) as new:
+        first, standby = (old.serve(partitioned(runs.handler(0), None)) for _ in "ab")
+        async with first, standby, new.serve(partitioned(gate.wait, 2), grace=0):
+            await first.stop()
+            await asyncio.sleep(10)
+            await publish_in_order(old, 5, 1)
+            await gate.reached()
+            await asyncio.sleep(2)
+            await new.close()
+            await old.publish("e", 5, key="0")
+            await asyncio.sleep(30)
+            assert (len(runs), "another number of partitions" in str(old.health())) == (0, True)
+
+
+@in_virtual_time
+async def test_a_worker_that_joins_is_not_given_the_partition_of_a_slow_handler(net, broker):
+    service = partitioned((gate := Gate()).wait, 4)
+    async with moorline.connect(URL) as one, moorline.connect(URL) as two, one.serve(service):
+        for key in "ab":
+            await one.publish("e", key=key)
+        await gate.reached(2)
+        async with two.serve(service):
+            await asyncio.sleep(15)
+            assert shares([one, two]) == [2, 2]
+            gate.open()
+
+
+@in_virtual_time
+async def test_when_a_key_goes_back_in_a_partition_its_later_events_follow_again(net, broker):
+    ran = []
+
+    async def handler(n: int):
+        ran.append(n)
+
+    def arrives(n, **marks):
+        headers = {"x-moorline-routing-key": "e", "x-moorline-key": "k"}
+        headers |= {f"x-moorline-{name}": value for name, value in marks.items()}
+        broker._state.publish(
+            Message("", "moorline.partition.s.h.0", b"%d" % n, str(n), headers), True, 0
+        )
+
+    async with moorline.connect(URL) as bus, bus.serve(partitioned(handler, 1)):
+        arrives(0)
+        arrives(1, resent=True)
+        for n in (0, 1):
+            arrives(n, resent=True, rerouted=True)
+        await asyncio.sleep(5)
+    assert ran == [0, 1, 0, 1]
+
+
 @pytest.mark.each_broker
 @pytest.mark.parametrize("transport", [pytest.param("rabbitmq", marks=pytest.mark.broker)])
 async def test_another_number_is_refused_until_the_partitions_are_empty(set_timings, connect):
     set_timings(lease=0.3)
     bus, runs, gate = await connect(), Runs(), Gate()
 
-    async def is_refused(partitions):
+    async def is_refused(partitions, ordered=True):
         with pytest.raises(moorline.ConfigError, match="let the old workers empty the partitions"):
-            await bus.serve(partitioned(runs.handler(0), partitions)).__aenter__()
+            await bus.serve(partitioned(runs.handler(0), partitions, ordered)).__aenter__()
 
     async with bus.serve(partitioned(gate.wait, 2), grace=0):
         await is_refused(3)
         await publish_in_order(bus, 20, 4)
         await gate.reached(4)
     await is_refused(None)
+    await is_refused(None, ordered=False)
     async with bus.serve(partitioned(runs.handler(0), 2)):
         await eventually(lambda: len(runs) == 20)
     for n, partitions in enumerate((3, None, 1), 20):

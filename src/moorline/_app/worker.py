@@ -16,6 +16,7 @@ from moorline._core.topics import check_name
 from moorline._core.waiting import CLOSE_TIMEOUT, OPERATION_TIMEOUT, at_most
 from moorline._errors import ConfigError
 from moorline._events.format import EventFormat
+from moorline._events.partitions import Partitions
 from moorline._events.processor import EventProcessor
 from moorline._events.subscription import Subscription, subscriptions
 from moorline._handling.acknowledger import Acknowledger
@@ -223,6 +224,7 @@ class Worker:
         stack.callback(self._session.checks.remove, self._problem)
         await self._check_broker(stack)
         await worker.presence.join()
+        await self._check_partitions()
         if rpc_server:
             rpc_server.consume(consumers, quarantines)
         for processor in processors:
@@ -257,6 +259,14 @@ class Worker:
             check = PolicyCheck(session, {q.name for q in wanted.queues if not q.passive})
             task = session.supervisor.start("check of policies", check.run)
             stack.push_async_callback(supervisor.stop, task)
+
+    async def _check_partitions(self) -> None:
+        """That none are left with events by a subscription that is no longer ordered."""
+        names = [name for name, each in self.service.handlers.items() if not each.ordered]
+        if names and self._session.tuning.declare:
+            async with self._session.borrow() as connection, at_most(OPERATION_TIMEOUT, Fault):
+                for name in names if connection.manages else ():
+                    await Partitions(self.service.name, name, 0).replace_others(connection)
 
     def _problem(self) -> str | None:
         return next(filter(None, (each.trouble for each in self._pipelines)), None)

@@ -31,3 +31,6 @@ class Clock:
         """This method, held weakly, names queues whose messages wait for a timer. A test's clock
         advances all the same.
         """
+
+    def stand_by_for(self, queues: Callable[[], Iterable[str]]) -> None:
+        """This method, held weakly, names queues that will get a consumer if they have none."""

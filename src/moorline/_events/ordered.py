@@ -6,6 +6,7 @@ the worker reads far ahead, for other keys to pass.
 """
 
 import asyncio
+import math
 from collections.abc import Callable, Coroutine, Hashable, Iterator
 from functools import partial
 from typing import Any
@@ -33,9 +34,7 @@ from moorline._transport.interface import Connection, Delivery
 
 #: From each queue. It is the same in every turn, so that each takes all that the last gave back.
 READ_AHEAD = 2048
-
-# All that a worker held comes back at each hand-over. One that kills is among the first to start.
-_SUSPECT, _FIRST_TO_START = 5, 64
+_RATE_AHEAD = 600  # seconds of a rate's worth, which is well within the broker's consumer timeout
 
 
 class OrderedProcessor(EventProcessor):
@@ -44,7 +43,9 @@ class OrderedProcessor(EventProcessor):
     ) -> None:
         super().__init__(subscription, worker, quarantine)
         self.scheduler.give_back = lambda job: job.delivery.receiver.abandon()
-        self._prefetch = self._options.limits.prefetch or max(READ_AHEAD, self._prefetch)
+        limits = self._options.limits
+        within_rate = (limits.rate or math.inf) * _RATE_AHEAD * (limits.batch or 1)
+        self._prefetch = limits.prefetch or max(self._prefetch, int(min(READ_AHEAD, within_rate)))
         self._schedule, self._spool = self._line_up, Spool()
         self._turns: list[Turns] = []
         self._router: Router | None = None
@@ -76,9 +77,16 @@ class OrderedProcessor(EventProcessor):
             await subscription.partitions.replace_others(connection)
 
     def begin(self, source: QueueSpec) -> Turn:
-        deliver = self._route if self._router and source.queue == self._queue else self._receive
-        timeout = self._options.limits.consumer_timeout
-        turn = Turn(self._session, source, self._prefetch, timeout, self._spool, deliver)
+        limits, routes = self._options.limits, self._router and source.queue == self._queue
+        turn = Turn(
+            self._session,
+            source,
+            self._prefetch,
+            limits.consumer_timeout,
+            0 if routes else limits.concurrency * (limits.batch or 1),
+            self._spool,
+            self._route if routes else self._receive,
+        )
         turn.on_closed = self.drop_lost
         return turn
 
@@ -99,6 +107,10 @@ class OrderedProcessor(EventProcessor):
         await asyncio.gather(super().stop(), *(each.stop() for each in self._turns))
         self._spool.close()
 
+    def busy_since(self, turn: Turn) -> float:
+        running = (job.arrived for job in self.scheduler.running if job.turn is turn)
+        return min(running, default=math.inf)
+
     async def wait_settled(self, turn: Turn) -> None:
         routing = self._router.scheduler.running if self._router else {}
         running: dict[Any, asyncio.Task[None]] = {**self.scheduler.running, **routing}
@@ -112,7 +124,8 @@ class OrderedProcessor(EventProcessor):
         routing = self._router.scheduler.running if self._router else ()
         for job in (*self.scheduler.running, *routing):
             yield f"queue {self._queue!r} is handling {job}"
-        if any(turn.is_waiting for turns in self._turns for turn in [*turns.held.values()]):
+        turns = [turn for each in self._turns for turn in each.held.copy().values()]
+        if any(turn.is_waiting or not turn.is_open for turn in turns):
             yield f"queue {self._queue!r} is being handed over"
 
     def _receive(self, turn: Turn, delivery: Delivery) -> None:
@@ -169,10 +182,7 @@ class OrderedProcessor(EventProcessor):
         if delivery.redeliveries:
             if self._retries and (retry := self._retries.pop(identity(delivery.message), None)):
                 return self._resume_waiting(job, *retry)
-            if job.turn is not None and job.turn.started < _FIRST_TO_START:
-                job.turn.started += 1
-                is_uncounted = job.turn.consumer.source.is_foreign  # as by a classic queue
-                job.suspect = delivery.redeliveries >= _SUSPECT or is_uncounted
+            job.suspect = job.suspect or (job.turn is not None and job.turn.note_start())
         return None if job.refuse is None else self._outlast_deploy(job, job.refuse)
 
     async def _resume_waiting(self, job: EventJob, attempt: int, due: float) -> None:
@@ -206,15 +216,15 @@ class OrderedProcessor(EventProcessor):
 
     def _is_copy(self, job: EventJob) -> bool:
         """Once a key has gone back to an earlier event, those after it must follow again."""
-        if not job.delivery.redeliveries:
+        delivery = job.delivery
+        is_repeat = delivery.redeliveries or delivery.message.header(header.REROUTED)
+        if not is_repeat:
             self._repeating.discard(job.key)
         elif job.key in self._repeating:
             return False
-        if super()._is_copy(job) or (
-            job.delivery.redeliveries and self._was_finished(job.delivery)
-        ):
+        if super()._is_copy(job) or (delivery.redeliveries and self._was_finished(delivery)):
             return True
-        if job.delivery.redeliveries and job.key is not None:
+        if is_repeat and job.key is not None:
             if len(self._repeating) > READ_AHEAD * (self._options.partitions + 1):
                 self._repeating.clear()
             self._repeating.add(job.key)

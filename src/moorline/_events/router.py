@@ -61,7 +61,8 @@ class Router:
         session, delivery, backoff = self._session, job.delivery, None
         self._spool.take(delivery)
         job.is_sending = True
-        copy = copy_aside(self._queues[job.partition], self._origin, delivery, {})
+        mark = {header.REROUTED: True if delivery.redeliveries else None}
+        copy = copy_aside(self._queues[job.partition], self._origin, delivery, mark)
         while job.turn.is_certain() or await job.turn.wait_certain():
             try:
                 await session.send(self._destination, copy, session.tuning.timeout)

@@ -8,27 +8,21 @@ Other work is held up meanwhile. New calls go on, since the suspect's handler ma
 """
 
 import asyncio
-import hashlib
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from typing import Any
 
-from moorline._broker import declarations
-from moorline._broker.outgoing import Destination
 from moorline._broker.session import Session
 from moorline._core import header
-from moorline._core.waiting import CLOSE_TIMEOUT, OPERATION_TIMEOUT, at_most
-from moorline._errors import ConfigError, MoorlineError
 from moorline._handling.scheduler import Scheduler
-from moorline._transport.interface import Delivery, Message, Queue, Topology
+from moorline._handling.tally import Tally
+from moorline._transport.interface import Delivery
 
 #: A message whose worker died in so many runs on its own is refused.
 FATAL_RUNS = 2
 REFUSAL = f"it was handled on its own {FATAL_RUNS} times, and each time its worker died"
 
-_COUNTERS = Destination("tallies")
-_COUNTER_EXPIRY = 7 * 24 * 3600.0
 _DRAIN = 30.0  # handlers that have lasted so long beside it are not waited for
 
 
@@ -51,7 +45,7 @@ class Isolation:
     ) -> bool:
         """False, without running it, if it has killed enough workers."""
         self.suspects += 1
-        crashes = _CrashCounter(session, delivery)
+        crashes = _tally_of(session, delivery)
         try:
             async with self._turn():
                 if may_run := await crashes.count() < FATAL_RUNS:
@@ -82,44 +76,8 @@ class Isolation:
             await asyncio.wait(others, timeout=_DRAIN)
 
 
-class _CrashCounter:
-    """A queue with one message for each run. Where none can be had, deliveries are counted."""
-
-    def __init__(self, session: Session, delivery: Delivery) -> None:
-        message = delivery.message
-        origin, replay = message.header(header.QUEUE), message.header(header.REPLAY)
-        digest = hashlib.sha256(
-            repr((origin, replay, message.message_id or message.correlation_id)).encode()
-            + message.body
-        )
-        name = f"moorline.tally.{digest.hexdigest()[:32]}"
-        # A quorum queue's name would cost an atom for good. A lost count only puts off the verdict.
-        classic = {"x-queue-type": "classic"}
-        self._queue = Queue(name, classic | declarations.expiring(_COUNTER_EXPIRY))
-        self._session = session
-        self._delivery = delivery
-        self._declared = False
-
-    async def count(self) -> int:
-        try:
-            async with self._session.borrow() as connection, asyncio.timeout(OPERATION_TIMEOUT):
-                if connection.manages:
-                    await connection.declare(Topology(queues=(self._queue,)))
-                    self._declared = True
-                    return (await connection.inspect(self._queue.name)).ready
-        except ConfigError:
-            pass
-        except MoorlineError:
-            return 0
-        return self._delivery.redeliveries - 1
-
-    async def add(self) -> None:
-        if self._declared:
-            with suppress(MoorlineError):
-                mark = Message("", self._queue.name, b"")
-                await self._session.send(_COUNTERS, mark, OPERATION_TIMEOUT, resend=False)
-
-    async def delete(self) -> None:
-        if self._declared:
-            async with at_most(CLOSE_TIMEOUT, MoorlineError), self._session.borrow() as connection:
-                await connection.delete(self._queue.name)
+def _tally_of(session: Session, delivery: Delivery) -> Tally:
+    message = delivery.message
+    origin, replay = message.header(header.QUEUE), message.header(header.REPLAY)
+    subject = repr((origin, replay, message.message_id or message.correlation_id)).encode()
+    return Tally(session, subject + message.body, delivery.redeliveries - 1)

@@ -1,6 +1,7 @@
 """A service: named methods, event handlers and schedules. It does nothing until a bus serves it."""
 
 import hashlib
+import inspect
 import math
 import re
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -16,7 +17,7 @@ from moorline._core.failures import class_name
 from moorline._core.numbers import seconds, whole_number
 from moorline._core.topics import check_name, check_pattern
 from moorline._errors import ConfigError, MoorlineError
-from moorline._handling.middleware import Middleware
+from moorline._handling.middleware import Middleware, is_async
 from moorline._handling.retry import Retry, exception_classes
 from moorline._handling.signature import BatchSignature, Signature
 
@@ -30,6 +31,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 MAX_CONCURRENCY = 10_000
 _MAX_PREFETCH = 65_535
 _MAX_PARTITIONS = 256
+_BROKERS_TIMEOUT = 1800.0  # RabbitMQ's default for consumer_timeout
 _MAX_BATCH, _BATCH_WAIT = 10_000, 0.1
 _MIN_RATE, _MAX_RATE = 1e-6, 100_000
 _REGISTRATIONS = "__moorline_methods__"
@@ -61,6 +63,12 @@ class ConsumerLimits:
             raise ConfigError(
                 f"rate must be a number of starts a second, from {_MIN_RATE:f} to {_MAX_RATE}, "
                 f"not {self.rate!r}"
+            )
+        longest = (self.consumer_timeout or _BROKERS_TIMEOUT) / 2
+        if max(self.batch_wait if self.batch else 0, 2 / (self.rate or math.inf)) > longest:
+            raise ConfigError(
+                "with this batch_wait or rate an event would wait in a worker for over "
+                f"{longest:g} s, and the broker would take it back. Raise consumer_timeout"
             )
 
     def prefetch_for(self, *, reads_ahead: bool) -> int:
@@ -271,6 +279,8 @@ class Service:
             raise ConfigError('on() needs a pattern, as in @service.on("order.*")')
         if partitions is not None and not options.get("ordered"):
             raise ConfigError("partitions needs ordered: without it, all workers share the events")
+        if partitions is not None and single_active:
+            raise ConfigError("partitions shares events among workers, which single_active forbids")
         count = 0 if partitions is None else whole_number("partitions", partitions, _MAX_PARTITIONS)
         make = self._handler_maker(patterns, single_active, **options)
 
@@ -376,8 +386,8 @@ class Service:
         """Checks the options at once, before there is a name and a function."""
         if not isinstance(retry, Retry):
             raise ConfigError("retry takes a moorline.Retry, as in Retry(attempts=5)")
-        if not isinstance(ordered, bool) and not callable(ordered):
-            raise ConfigError("ordered takes True, or a function from the payload to its key")
+        if not isinstance(ordered, bool) and not _is_key_function(ordered):
+            raise ConfigError("ordered takes True, or a plain function from the payload to its key")
         if batch is not None:
             whole_number("batch", batch, _MAX_BATCH)
             if lookup(codec).is_for_tasks:
@@ -413,6 +423,16 @@ def _queue_label(kind: str, name: str) -> str:
     if "." in check_name(kind, name):  # service a.b with c would share a queue with a with b.c
         raise ConfigError(f"{name!r} cannot be a {kind} name: it has a dot")
     return name
+
+
+def _is_key_function(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind(None)
+    except ValueError:  # one that is built in, such as an itemgetter
+        pass
+    except TypeError:
+        return False
+    return not is_async(function)
 
 
 def _label_of(queue: str) -> str:

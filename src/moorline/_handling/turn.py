@@ -6,20 +6,29 @@ back all that it held at once, in order and ahead of the rest.
 The broker may have done that already, unknown to a worker that is cut off. So a turn is a lease:
 the worker starts work only within ``lease`` seconds of asking the broker, and a successor that gets
 messages which somebody has held waits that long before it starts.
+
+Every hand-over raises the delivery count of all that was held, so that cannot show what kills
+workers. But such a message is soon among the first to start. So a tally counts the turns in a row
+that did not outlive their first jobs, and after two of those the first jobs are suspects.
 """
 
 import asyncio
 import math
 from collections.abc import Awaitable, Callable
+from functools import partial
+from typing import Any
 
 from moorline._broker import hooks
 from moorline._broker.queue_spec import QueueSpec
 from moorline._broker.session import Session
-from moorline._core.waiting import Condition
+from moorline._core.waiting import CLOSE_TIMEOUT, Condition, at_most
 from moorline._handling.spool import Spool
+from moorline._handling.tally import Tally
 from moorline._transport.interface import FILLER, Delivery, Fault, Receiver
 
 _PAUSE = 0.05  # between questions that the queue does not answer
+_DEATHS = 2
+_HAND_OVERS = 10  # which count as that many deaths, where there can be no tally
 
 
 class Turn:
@@ -29,6 +38,7 @@ class Turn:
         source: QueueSpec,
         prefetch: int,
         consumer_timeout: float | None,
+        slots: int,
         spool: Spool,
         deliver: Callable[["Turn", Delivery], None],
     ) -> None:
@@ -36,13 +46,17 @@ class Turn:
         self.has_ended = False
         self.on_closed: Callable[[], None] = lambda: None  # also told when it ends
         self.on_ended: Callable[[], None] = lambda: None
-        self.started = 0  # of the messages that it has inherited
         self._session, self._spool, self._deliver = session, spool, deliver
         self._now, self._lease = session.loop.time, session.consuming.liveness.timings.lease
         self._asked_at = -math.inf  # for the last answer that showed it alone
         self._asking: asyncio.Task[None] | None = None
         self._changed = Condition()
-        self._is_first = True
+        self._slots = slots
+        self._first: list[asyncio.Task[Any]] = []  # of its first jobs
+        self._awaited = 0  # how many of those
+        self._is_suspect = False
+        self._taking_over: asyncio.Task[None] | None = None
+        self._has_received = False
         self._inherited: list[Delivery] | None = None  # until its predecessor's lease is over
         self.consumer = session.consume(source, self._receive, prefetch, consumer_timeout)
         self.consumer.on_lost = self._end
@@ -68,6 +82,14 @@ class Turn:
         await self._changed.wait_for(lambda: self.is_certain() or not self.is_open)
         return self.is_open
 
+    def note_start(self) -> bool:
+        """From a job's task. Whether that job is a suspect."""
+        if len(self._first) >= self._awaited or (task := asyncio.current_task()) is None:
+            return False
+        self._first.append(task)
+        self._changed.notify()
+        return self._is_suspect
+
     def close(self) -> None:
         """Start nothing more. What is running can still be settled."""
         self.is_open = False
@@ -81,6 +103,9 @@ class Turn:
         try:
             await settled()
             await self.consumer.close()
+            self._end()
+            if self._taking_over is not None:
+                await asyncio.wait([self._taking_over], timeout=CLOSE_TIMEOUT)
         finally:
             self._end()
             await self.consumer.close()
@@ -92,8 +117,8 @@ class Turn:
             if self._asking is not None:
                 self._asking.cancel()
             self.has_ended = True
-            self.close()
             self.on_ended()
+            self.close()
 
     def _receive(self, delivery: Delivery) -> None:
         if delivery.message.type == FILLER:
@@ -103,17 +128,38 @@ class Turn:
             return
         if hooks.tracer is not None:
             hooks.tracer.received(delivery, self.consumer.source, self._session.consuming)
-        if self._is_first and delivery.redeliveries:
+        if delivery.redeliveries and not self._has_received:
             self._inherited = []
-            self._session.loop.call_later(self._lease, self._take_over)
-        self._is_first = False
+            work = partial(self._take_over, self._now() + self._lease, delivery.redeliveries)
+            self._taking_over = self._session.supervisor.start("take-over of a queue", work)
+        self._has_received = True
         if self._inherited is None:
             self._deliver(self, delivery)
         else:
             self._inherited.append(delivery)
             self._spool.put(delivery)
 
-    def _take_over(self) -> None:
+    async def _take_over(self, at: float, deliveries: int) -> None:
+        source = self.consumer.source
+        tally = Tally(self._session, source.queue.encode(), _DEATHS * deliveries // _HAND_OVERS)
+        if self._slots and (deliveries > 1 or source.is_foreign):  # a classic one does not count
+            self._is_suspect = await tally.count() >= _DEATHS
+            await tally.add()
+        async with at_most(at - self._now()):
+            await self._changed.wait_for(lambda: not self.is_open)
+        self._awaited = min(self._slots, len(self._inherited or ()))
+        try:
+            self._deliver_inherited()
+        except BaseException:  # none may be skipped
+            self._end()
+            raise
+        await self._changed.wait_for(lambda: len(self._first) >= self._awaited or self.has_ended)
+        for task in self._first:
+            task.add_done_callback(lambda _: self._changed.notify())
+        await self._changed.wait_for(lambda: all(t.done() for t in self._first) or self.has_ended)
+        await tally.delete()
+
+    def _deliver_inherited(self) -> None:
         """A queue keeps what comes back in the order of its return, which after a consumer that
         took only a part is not the first order. But the older a message, the more have had it.
         """

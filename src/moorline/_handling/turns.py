@@ -51,9 +51,12 @@ class Holder(Protocol):
         """The name under which all its workers take them."""
 
     async def prepare(self, connection: Connection) -> None:
-        """Before the queues are declared."""
+        """Before the queues are declared, and before a turn. It may refuse both."""
 
     def begin(self, source: QueueSpec) -> Turn: ...
+
+    def busy_since(self, turn: Turn) -> float:
+        """When the oldest of its running jobs arrived, or infinity."""
 
     async def wait_settled(self, turn: Turn) -> None:
         """Until nothing of a closed turn is under way."""
@@ -82,6 +85,7 @@ class Turns:
         self._changed = Condition()
         self._started: asyncio.Future[ConfigError | None] = session.loop.create_future()
         self._task = session.supervisor.start(f"turns on {sources[0].queue}", self._keep_share)
+        session.clock.stand_by_for(self._standing_by)
 
     async def wait_started(self, timeout: float) -> None:
         """Until the queues are declared, and it has taken those that it should."""
@@ -106,6 +110,9 @@ class Turns:
         await asyncio.wait([self._task, *self._endings], timeout=2 * CLOSE_TIMEOUT)
         leaving = (each.close() for each in self._leases.values())
         await asyncio.gather(*map(supervisor.stop, self._endings), *leaving)
+
+    def _standing_by(self) -> list[str]:
+        return [] if self._task.done() or self.trouble else [each.queue for each in self._sources]
 
     async def _keep_share(self) -> None:
         while True:
@@ -147,8 +154,10 @@ class Turns:
                 await self._session.consuming.declare(connection, source.topology)
             self._is_declared = True
         share = await self._share(connection)
-        for turn in [each for each in self.held.values() if each.is_open][: max(0, -share.room)]:
-            self._give_up(turn)
+        if share.room < 0:  # a queue waits for its running jobs, so those with slow ones stay
+            turns = (each for each in self.held.values() if each.is_open)
+            for turn in sorted(turns, key=self._holder.busy_since)[share.room :]:
+                self._give_up(turn)
         if share.room > 0 or self._now() > self._scanned_at + _UNWANTED:
             await self._take(connection, await self._wanted(connection, max(0, share.room)))
         if self._members is not None:
@@ -189,6 +198,7 @@ class Turns:
         if not sources:
             return
         async with locked(connection, self._holder.lock, OPERATION_TIMEOUT):
+            await self._holder.prepare(connection)
             turns = list(map(self._hold, await self._free(connection, sources)))
             try:
                 await asyncio.gather(*map(_shown_by_the_queue, turns))

@@ -45,6 +45,7 @@ class Ticker(Pipeline[TickJob]):
             )
         self._queues = Queues(service, schedule.name)
         super().__init__(worker, self._queues.claims.name, 1, {signature: schedule.name})
+        self.scheduler.give_back = lambda _: None
         self._definition, self._timetable = schedule, schedule.timetable
         self._label = f"{service}.{schedule.name}"
         self._tasks: list[asyncio.Task[None]] = []
@@ -221,6 +222,10 @@ class Ticker(Pipeline[TickJob]):
 
     def _settle(self, job: TickJob, outcome: Outcome) -> None:
         """Its claim has settled it."""
+
+    def _interrupted(self, job: TickJob) -> None:
+        log.error("tick %s of %s was cut short, and is not run again", job.tick, self._label)
+        self.session.counters.failed += 1
 
     def _must_outlast(self, job: TickJob) -> bool:
         return False

@@ -29,6 +29,7 @@ class MemoryClock(Clock):
         self._timers: dict[_Timer, float] = {}
         self._followers: list[tuple[asyncio.AbstractEventLoop, WeakMethod[_Shorten]]] = []
         self._waited_for: list[WeakMethod[Callable[[], Iterable[str]]]] = []
+        self._stood_by: list[WeakMethod[Callable[[], Iterable[str]]]] = []
         self._timed: list[WeakMethod[Callable[[], Iterable[str]]]] = []
 
     def monotonic(self, real: float | None = None) -> float:
@@ -71,6 +72,13 @@ class MemoryClock(Clock):
     def do_not_wait_for(self, queues: Callable[[], Iterable[str]]) -> None:
         with self._lock:
             self._timed = [*filter(lambda ref: ref(), self._timed), WeakMethod(queues)]
+
+    def stand_by_for(self, queues: Callable[[], Iterable[str]]) -> None:
+        with self._lock:
+            self._stood_by = [*filter(lambda ref: ref(), self._stood_by), WeakMethod(queues)]
+
+    def stood_by(self) -> set[str]:
+        return {queue for ref in self._stood_by if (method := ref()) for queue in method()}
 
     def timed_queues(self) -> Counter[str]:
         """How many consumers of each queue wait only for it to move."""

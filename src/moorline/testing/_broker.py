@@ -157,8 +157,13 @@ class MemoryBroker(memory.MemoryBroker):
                         timed[end.address] -= 1
                         if timed[end.address] < 0:
                             busy.append(f"queue {end.address!r} is handling {_listed(held)}")
+            stood_by = self._clock.stood_by()
             for name, queue in self._state.queues.items():
-                if queue.ready and queue.consumers and timed.get(name, -1) < 0:
+                if (
+                    queue.ready
+                    and (queue.consumers or name in stood_by)
+                    and timed.get(name, -1) < 0
+                ):
                     waiting = [each.message for each in queue.ready]
                     busy.append(f"queue {name!r} has yet to deliver {_listed(waiting)}")
             if not busy and any(loop.is_running() for loop in self._posted.values()):
