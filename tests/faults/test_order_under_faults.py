@@ -27,9 +27,9 @@ async def handle(n: int):
     note("ran", n, time.time())
 
 
-async def start_worker(processes, partitions):
+async def start_worker(processes, partitions, **env):
     command = "-m", "moorline", "run", "tests.faults.test_order_under_faults:service"
-    await (worker := processes.start(*command, PARTITIONS=str(partitions))).says("serving")
+    await (worker := processes.start(*command, PARTITIONS=str(partitions), **env)).says("serving")
     return worker
 
 
@@ -52,9 +52,13 @@ class Load:
 @pytest.mark.parametrize("partitions", [slow(0), 8])
 @pytest.mark.own_cluster
 @pytest.mark.timeout(1200)
-async def test_no_event_is_overtaken_or_lost(cluster, bus, processes, count, partitions):
+async def test_no_event_is_overtaken_or_lost(
+    cluster, moorline_vhost, bus, processes, count, partitions
+):
     keys, chance = count // 100, random.Random(count)
-    workers = [await start_worker(processes, partitions) for _ in range(2)]
+    on_the_first = cluster.url_for(cluster.nodes[0].address, vhost=moorline_vhost)
+    workers = [await start_worker(processes, partitions, MOORLINE_URL=on_the_first)]
+    workers.append(await start_worker(processes, partitions))
     nodes = itertools.cycle(cluster.nodes)
 
     async def join():
@@ -68,6 +72,7 @@ async def test_no_event_is_overtaken_or_lost(cluster, bus, processes, count, par
 
     async def kill_node():
         (node := next(nodes)).kill()
+        await eventually(lambda: len({n for n, _ in processes.noted("ran")}) == load.allowed, 100)
         await asyncio.to_thread(node.start)
         await asyncio.to_thread(node.wait_caught_up)
 
@@ -77,9 +82,9 @@ async def test_no_event_is_overtaken_or_lost(cluster, bus, processes, count, par
         node.thaw()
         await asyncio.to_thread(node.wait_caught_up)
 
-    faults = [join, kill, kill_node, stop]
+    faults = [kill_node, join, kill, stop]
     if count > 2000:
-        faults = [join, stop, join, kill, kill_node, freeze_node] * 3
+        faults = [kill_node, join, stop, join, kill, freeze_node] * 3
     load = Load(bus, count, keys)
     for step, fault in enumerate(faults, 1):
         before, load.allowed = load.allowed, count * step // len(faults)
@@ -98,14 +103,16 @@ async def test_no_event_is_overtaken_or_lost(cluster, bus, processes, count, par
 @pytest.mark.own_cluster
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("fault", ["stop", "kill", "freeze", "kill node", "freeze node"])
-async def test_the_queue_is_handed_over(cluster, moorline_vhost, connect, processes, fault):
-    """It prints the longest pause in the handling, as the figure for that fault."""
+@pytest.mark.parametrize("partitions", [0, 4])
+async def test_the_queue_is_handed_over(
+    cluster, moorline_vhost, connect, processes, fault, partitions
+):
+    """It prints the longest pause of a key, as the figure for that fault."""
     node, *others = cluster.nodes
     here = cluster.url_for(node.address, vhost=moorline_vhost)
     elsewhere = cluster.url_for(*(each.address for each in others), vhost=moorline_vhost)
-    command = "-m", "moorline", "run", "tests.faults.test_order_under_faults:service"
-    await (first := processes.start(*command, MOORLINE_URL=here)).says("serving")
-    await processes.start(*command, MOORLINE_URL=elsewhere).says("serving")
+    first = await start_worker(processes, partitions, MOORLINE_URL=here)
+    await start_worker(processes, partitions, MOORLINE_URL=elsewhere)
     load = Load(await connect(elsewhere), 4000, 4)
     load.allowed = 4000
     await eventually(lambda: len(processes.noted("ran")) > 300)
@@ -119,6 +126,8 @@ async def test_the_queue_is_handed_over(cluster, moorline_vhost, connect, proces
     await eventually(lambda: len({n for n, _ in processes.noted("ran")}) == 4000, 200)
     if fault == "freeze node":
         node.kill()
-    numbers, times = zip(*processes.noted("ran"), strict=True)
-    print(f"{fault}: {max(b - a for a, b in itertools.pairwise(times)):.1f} s")
-    assert list(overtaken(numbers, 4000, 4)) == []
+    ran = processes.noted("ran")
+    times = ([at for n, at in ran if n % 4 == key] for key in range(4))
+    longest = max(b - a for each in times for a, b in itertools.pairwise(each))
+    print(f"{fault}, {partitions} partitions: {longest:.1f} s")
+    assert list(overtaken([n for n, _ in ran], 4000, 4)) == []

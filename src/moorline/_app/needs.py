@@ -62,6 +62,7 @@ def _of_methods(
 def _of_subscription(subscription: Subscription, postpones: bool) -> Iterator[Topology]:
     first = subscription.handlers[0]
     yield _timed(subscription.own, first.limits.consumer_timeout)
+    yield from (lead.topology for _, lead in subscription.led)
     if first.partitions:
         members = subscription.partitions.members
         yield from (members.every.topology, members.short.topology)

@@ -179,7 +179,7 @@ class Consumer:
                 return
             self._trouble = str(fault) or "the broker does not answer"
             if self.source.exclusive:
-                await self._give_up(connection, fault)
+                await self._give_up()
                 return
             self.on_lost()
             await self._wanted.detached()
@@ -191,12 +191,12 @@ class Consumer:
                 await self._wait_deleted(connection)
             await backoff.wait(lasted)
 
-    async def _give_up(self, connection: Connection | None, fault: Exception) -> None:
+    async def _give_up(self) -> None:
         self.ended = True
         self._started.set()
         self.on_lost()
         await self._wanted.remove()
-        await self._log_loss(connection, fault)
+        log.info("no longer consuming %r: %s", self.source.queue, self._trouble)
 
     async def _wait_deleted(self, connection: Connection) -> None:
         """RabbitMQ drops a connection that consumes a half-deleted quorum queue."""

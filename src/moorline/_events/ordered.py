@@ -23,10 +23,12 @@ from moorline._events.router import Router, Routing
 from moorline._events.subscription import Subscription
 from moorline._handling.acknowledger import attempt_of
 from moorline._handling.consumer_group import ConsumerGroup
+from moorline._handling.lead import Lead
 from moorline._handling.pipeline import WorkerContext
 from moorline._handling.quarantine import Quarantine
 from moorline._handling.retry import Retry
 from moorline._handling.scheduler import Job
+from moorline._handling.sharing import Sharing
 from moorline._handling.spool import Spool
 from moorline._handling.turn import Turn
 from moorline._handling.turns import Turns
@@ -58,17 +60,12 @@ class OrderedProcessor(EventProcessor):
     def trouble(self) -> str | None:
         return super().trouble or next(filter(None, (each.trouble for each in self._turns)), None)
 
-    @property
-    def lock(self) -> str:
-        return self._subscription.own.queue
-
     def consume(self, group: ConsumerGroup) -> None:
         subscription, session = self._subscription, self._session
-        turns = partial(Turns, session, self._worker.presence, self)
         if sources := subscription.partitions.sources:
             self._router = Router(session, self._acknowledger, self._spool, self._queue, sources)
-            self._turns.append(turns(sources, subscription.partitions.members))
-        self._turns += (turns([each]) for each in (subscription.foreign, subscription.own) if each)
+            self._turns.append(Sharing(session, self, sources, subscription.partitions.members))
+        self._turns += (Lead(session, self, *queues) for queues in subscription.led)
         group.starts += (each.wait_started for each in self._turns)
 
     async def prepare(self, connection: Connection) -> None:

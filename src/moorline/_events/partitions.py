@@ -17,7 +17,7 @@ from moorline._broker.lock import locked
 from moorline._broker.queue_spec import QueueSpec
 from moorline._core.waiting import OPERATION_TIMEOUT
 from moorline._errors import ConfigError
-from moorline._handling.turns import Members
+from moorline._handling.sharing import Members
 from moorline._transport.interface import (
     Conflict,
     Connection,
@@ -37,7 +37,7 @@ class Partitions:
     @property
     def sources(self) -> list[QueueSpec]:
         dead = declarations.dead_letters(self.service)
-        arguments = declarations.forwarding_to(dead.name)
+        arguments = declarations.forwarding_to(dead.name) | {"x-single-active-consumer": True}
         queues = (declarations.quorum(self._name(n), arguments) for n in range(self.count))
         return [QueueSpec(q.name, Topology(queues=(dead, q)), exclusive=True) for q in queues]
 

@@ -8,6 +8,7 @@ from moorline._broker.queue_spec import QueueSpec
 from moorline._errors import ConfigError
 from moorline._events.format import EventFormat, ForeignFormat
 from moorline._events.partitions import Partitions
+from moorline._handling.lead import lead_queue
 from moorline._handling.service import EventHandler, Service
 from moorline._transport.interface import Feature, Queue, Topology
 
@@ -34,6 +35,15 @@ class Subscription:
     @property
     def partitions(self) -> Partitions:
         return Partitions(self.service, self.handlers[0].name, self.handlers[0].partitions)
+
+    @property
+    def led(self) -> list[tuple[QueueSpec, QueueSpec]]:
+        """If it is ordered, the queues on which workers take turns, each with its lead queue."""
+        name = f"{self.service}.{self.handlers[0].name}"
+        pairs = [(self.own, lead_queue(name))] if self.own.exclusive else []
+        if pairs and self.foreign is not None:
+            pairs.insert(0, (self.foreign, lead_queue(f"{name}-foreign")))
+        return pairs
 
     def retry_queue(self, seconds: float) -> Queue:
         """One for each delay, since a queue expires only the message at its head."""

@@ -24,7 +24,7 @@ from moorline._broker.session import Session
 from moorline._core.waiting import CLOSE_TIMEOUT, Condition, at_most
 from moorline._handling.spool import Spool
 from moorline._handling.tally import Tally
-from moorline._transport.interface import FILLER, Delivery, Fault, Receiver
+from moorline._transport.interface import FILLER, Delivery, Receiver
 
 _PAUSE = 0.05  # between questions that the queue does not answer
 _DEATHS = 2
@@ -48,7 +48,7 @@ class Turn:
         self.on_ended: Callable[[], None] = lambda: None
         self._session, self._spool, self._deliver = session, spool, deliver
         self._now, self._lease = session.loop.time, session.consuming.liveness.timings.lease
-        self._asked_at = -math.inf  # for the last answer that showed it alone
+        self._asked_at = -math.inf  # for the last answer that counted a consumer
         self._asking: asyncio.Task[None] | None = None
         self._changed = Condition()
         self._slots = slots
@@ -110,6 +110,12 @@ class Turn:
             self._end()
             await self.consumer.close()
 
+    def abandon(self) -> None:
+        """At once, with what is running left unsettled."""
+        if self.is_open:
+            self._session.supervisor.start("end of a turn", self.consumer.close)
+        self._end()
+
     def _end(self) -> None:
         if not self.has_ended:
             if self.receiver is not None:
@@ -151,7 +157,7 @@ class Turn:
         try:
             self._deliver_inherited()
         except BaseException:  # none may be skipped
-            self._end()
+            self.abandon()
             raise
         await self._changed.wait_for(lambda: len(self._first) >= self._awaited or self.has_ended)
         for task in self._first:
@@ -169,15 +175,13 @@ class Turn:
             self._deliver(self, delivery)
 
     async def _renew(self) -> None:
-        may_share = self.consumer.source.is_single_active  # which counts those that stand by
         while self.is_open:
             asked_at, state = self._now(), await self.consumer.inspect()
-            if state is not None and (state.consumers == 1 or (state.consumers and may_share)):
+            if state is not None and state.consumers:
                 self._asked_at = asked_at
                 break
-            is_forgotten = state is not None and state.ready and self._asked_at > -math.inf
-            if state is not None and (state.consumers or is_forgotten) and self.receiver:
-                self.receiver.abandon(Fault(f"the queue has {state.consumers} consumers"))
+            if state is not None and state.ready and self._asked_at > -math.inf:
+                self.abandon()  # the queue has forgotten it
             await asyncio.sleep(_PAUSE)
         self._asking = None
         self._changed.notify()

@@ -92,3 +92,8 @@ def _timeout_in(conflict: Conflict) -> str | None:
 def _without_timeout(queue: Queue) -> Queue:
     arguments = {k: v for k, v in queue.arguments.items() if k != DISCONNECTED_TIMEOUT}
     return replace(queue, arguments=arguments)
+
+
+def holds_back(queue: str) -> bool:
+    """Whether RabbitMQ 4.3 has it without the argument that ends the wait for a lost node."""
+    return queue in _found_without

@@ -70,8 +70,6 @@ def permissions(service: Service, topology: Topology, sending: Sending) -> dict[
         own.append(f"reply_{_HEX}")
     suspects = service.event_handlers or service.has_idempotent_methods
     tallies = [rf"moorline\.tally\.{_HEX}"] if suspects else []
-    if any(each.ordered for each in service.event_handlers):
-        own.append(rf"moorline\.lock\.(events|requeued)\.{re.escape(service.name)}\.[^.]+")
 
     everybodys = {each.name for each in delays.topology(delays.LEVELS, EXCHANGE).queues}
     read = [each.name for each in topology.queues if each.name not in everybodys]

@@ -70,7 +70,7 @@ def leftovers(service: str, wanted: Topology, found: Inventory) -> Leftovers:
     """A subscription's name has no dot, so none is that of a service with a longer name."""
     name = rf"{re.escape(service)}\.[^.]+"
     own = re.compile(
-        rf"moorline\.((events|requeued|schedule|ticks)\.{name}"
+        rf"moorline\.((events|requeued|lead|schedule|ticks)\.{name}"
         rf"|(retry|partition)\.{name}\.(\d+|workers|short))"
     )
     needed, bound = {each.name for each in wanted.queues}, set(map(label, wanted.bindings))
