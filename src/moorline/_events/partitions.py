@@ -1,5 +1,6 @@
 """An ordered subscription's partitions. Their names and the keys' hash are a stored format."""
 
+import asyncio
 import random
 import zlib
 from collections.abc import Hashable
@@ -79,15 +80,24 @@ class Partitions:
     async def _is_in_use(self, connection: Connection) -> bool:
         with suppress(NotFound):
             for queue in map(self._name, count()):
-                if not (await connection.inspect(queue)).is_blank:
+                if not (
+                    (await connection.inspect(queue)).is_blank
+                    and await _is_empty(connection, queue)
+                ):
                     return True
-                async with receiving(connection, queue) as receiver:  # which needs a leader
-                    if await receiver.get():
-                        return True
         return False
 
     def _name(self, which: int | str) -> str:
         return f"moorline.partition.{self.service}.{self.subscription}.{which}"
+
+
+async def _is_empty(connection: Connection, queue: str) -> bool:
+    """With a consumer, its answer differs from that of a queue without a leader."""
+    async with receiving(connection, queue) as receiver:
+        await receiver.consume(lambda _: None, 1, exclusive=True)
+        while (state := await connection.inspect(queue)).is_blank:
+            await asyncio.sleep(0.01)
+        return not (state.ready or receiver.received)
 
 
 def partition_of(key: Hashable, count: int) -> int:
