@@ -94,18 +94,20 @@ class Lead(Turns):
             await self._consumer.close()
 
     async def _take(self, connection: Connection) -> None:
-        try:
-            await self._holder.prepare(connection)
-        except ConfigError:  # another worker may be fit to
-            self._step_down()
-            raise
         if (state := await self._state_of(connection, self._source)).is_blank:
             self._free_since = math.inf
             return
         self._free_since = min(self._free_since, self._now())
         wait = _AFTER_DEATH if self._follows_at_once else _AFTER_SILENCE
         wait += _HELD_BACK * rabbitmq.holds_back(self._source.queue)
-        if self._leads and (not state.consumers or self._now() > self._free_since + wait):
+        if state.consumers and self._now() < self._free_since + wait:
+            return
+        try:
+            await self._holder.prepare(connection)
+        except ConfigError:  # another worker may be fit to
+            self._step_down()
+            raise
+        if self._leads:
             self._free_since = math.inf
             await self._hold(self._source).consumer.wait_started()
 
