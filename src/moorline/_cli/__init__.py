@@ -11,6 +11,7 @@ from moorline._cli import logs
 from moorline._cli.commands import (
     asyncapi,
     cluster,
+    console,
     dead,
     doctor,
     drill,
@@ -41,6 +42,7 @@ app.command()(messages.publish)
 app.command()(messages.tail)
 app.command()(outbox.relay)
 app.command()(doctor.doctor)
+app.command()(console.console)
 app.command()(drill.drill)
 app.command()(asyncapi.asyncapi)
 app.add_typer(outbox.app, name="outbox")
