@@ -53,6 +53,7 @@ class Api:
     def __init__(self, urls: Sequence[str], endpoint: Endpoint) -> None:
         self._urls = urls
         self._endpoint = endpoint
+        self.vhost = endpoint.vhost
 
     def get(self, kind: type[T], *path: str, **query: object) -> T:
         secret = ":".join(self._endpoint.login or ()).encode(errors="surrogateescape")
@@ -82,6 +83,10 @@ class Api:
             query = {"page": 1, "use_regex": "true", "name": f"^({chosen})$"}
             found += self.get(_Page, "queues", self._endpoint.vhost, **query).items
         return [each for each in found if each.name in names]
+
+    def bindings_from(self, exchange: str) -> list[Binding]:
+        rows = self.get(list[Row], "exchanges", self.vhost, exchange, "bindings", "source")
+        return list(map(_binding, rows))
 
     def inventory(self) -> Inventory:
         vhost = self._endpoint.vhost

@@ -3,12 +3,16 @@
 import json
 import sys
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 
 from moorline import _json
+from moorline._core.failures import clip
+from moorline._errors import NotSent
+from moorline._events.watch import Event
 
 if TYPE_CHECKING:
     from rich.console import Console
@@ -27,6 +31,15 @@ def json_text(value: Any, *, compact: bool) -> str:
     text = msgspec.json.format(_json.dumps(value), indent=-1 if compact else 2).decode()
     # JSON leaves some control characters as they are. As escapes they mean the same.
     return "".join(c if c.isprintable() or c == "\n" else json.dumps(c)[1:-1] for c in text)
+
+
+def as_json_event(event: Event) -> Event:
+    """MessagePack has values that JSON lacks."""
+    try:
+        _json.encode(event.payload)
+    except NotSent:
+        return replace(event, payload=None, error=f"not JSON: {clip(repr(event.payload))}")
+    return event
 
 
 def print_json(value: Any, *, compact: bool) -> None:

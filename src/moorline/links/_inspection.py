@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from moorline._broker.session import Session
 from moorline._core.waiting import OPERATION_TIMEOUT
 from moorline._errors import MoorlineError
-from moorline._handling.dead_letters import DeadLetters
+from moorline._handling.dead_letters import DeadLetter, DeadLetters
 from moorline._transport.interface import Connection
 from moorline.links._config import End, Link
 from moorline.links._removal import delete
@@ -59,7 +59,7 @@ async def status(link: Link) -> Status:
     found, downstream = await asyncio.gather(ask("upstream"), ask("downstream"))
     if isinstance(found, str):
         return Status(link.name, found, str(downstream))
-    record, absence, ready, parked = found
+    record, absence, ready, held = found
     return Status(
         link.name,
         "up",
@@ -68,7 +68,7 @@ async def status(link: Link) -> Status:
         None if absence else record.runner,
         ready + (0 if absence else record.in_flight),
         record.forwarded,
-        parked,
+        held,
         record.skipped,
         _time(record.last_transfer),
         record.last_error,
@@ -100,6 +100,16 @@ async def replay(link: Link) -> int:
             f"{queues.source!r} is missing. Run the link first"
         )
     return len(replayed)
+
+
+async def parked(link: Link, limit: int) -> list[DeadLetter]:
+    """The oldest of its parked messages."""
+    queues = Queues(link)
+    async with _session(link, "upstream") as session:
+        async with session.borrow() as connection:
+            if not await queues.count_parked(session, connection):
+                return []
+        return await DeadLetters(session, queues.parking_name).list(limit)
 
 
 async def _watch_record(

@@ -4,7 +4,6 @@ import logging
 import os
 import sys
 from contextlib import suppress
-from dataclasses import replace
 from datetime import datetime
 from itertools import islice
 from typing import Annotated, Any
@@ -13,10 +12,8 @@ import typer
 
 from moorline import _json, blocking
 from moorline._cli.common import AsJson, OsloConfig, OsloExchange, Timeout, Url, oslo, start_logging
-from moorline._cli.output import json_text, print_json, printable
-from moorline._core.failures import clip
-from moorline._errors import ConfigError, NotSent
-from moorline._events.watch import Event
+from moorline._cli.output import as_json_event, json_text, print_json, printable
+from moorline._errors import ConfigError
 from moorline._handling.service import stub
 
 Pairs = list[str] | None
@@ -145,21 +142,12 @@ def tail(
     bus._core._event_format.verbatim = True
     with bus, bus.watch(*patterns or ()) as events:
         print("watching; press Ctrl-C to stop", file=sys.stderr, flush=True)
-        for event in map(_as_json, islice(events, count)):
+        for event in map(as_json_event, islice(events, count)):
             if as_json:
                 print_json(event, compact=True)
             else:
                 body = f"<{event.error}>" if event.error else json_text(event.payload, compact=True)
                 print(printable(f"{event.name} {body}"), flush=True)
-
-
-def _as_json(event: Event) -> Event:
-    """MessagePack has values that JSON lacks."""
-    try:
-        _json.encode(event.payload)
-    except NotSent:
-        return replace(event, payload=None, error=f"not JSON: {clip(repr(event.payload))}")
-    return event
 
 
 def _time(text: str | None) -> datetime | None:

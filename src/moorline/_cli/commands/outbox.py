@@ -47,7 +47,7 @@ def relay(
     """Publish an outbox's events until SIGTERM or Ctrl-C. Run as many as you like."""
     common.start_logging(log_level.upper(), log_format)
     bus = moorline.connect(url, wait=math.inf)
-    outbox = moorline.outbox.Outbox(database) if create else _existing(database)
+    outbox = moorline.outbox.Outbox(database) if create else existing(database)
     running = bus.relay(outbox, lease=lease, max_pause=max_pause)
     asyncio.run(
         run_until_signal(bus, [running], _RELAY_GRACE, status_server(bus, status_port, status_host))
@@ -57,7 +57,7 @@ def relay(
 @app.command()
 def status(database: DbUrl, as_json: AsJson = False) -> None:
     """Show the backlog, the relay's state and the last error."""
-    found = _existing(database).status()
+    found = existing(database).status()
     if as_json:
         output.print_json(found, compact=True)
         return
@@ -78,7 +78,7 @@ def parked(
     as_json: AsJson = False,
 ) -> None:
     """List the rows that can never be sent as they are, with the reasons."""
-    rows = _existing(database).parked(limit, waiting=waiting)
+    rows = existing(database).parked(limit, waiting=waiting)
     if as_json:
         output.print_json(rows, compact=True)
     elif rows:
@@ -95,7 +95,7 @@ def retry(
 ) -> None:
     """Queue parked rows again."""
     chosen = common.chosen_or_all(rows, every)
-    output.report("queued", done := _existing(database).retry(chosen), as_json)
+    output.report("queued", done := existing(database).retry(chosen), as_json)
     common.check_found(chosen, done, "not parked")
 
 
@@ -111,11 +111,11 @@ def purge(
 ) -> None:
     """Delete parked rows, or rows that wait for a subscriber, for good."""
     chosen = rows or None if name else common.chosen_or_all(rows, every)
-    output.report("purged", done := _existing(database).purge(chosen, name=name), as_json)
+    output.report("purged", done := existing(database).purge(chosen, name=name), as_json)
     common.check_found(chosen, done, "neither parked nor waiting")
 
 
-def _existing(database: str) -> "Outbox":
+def existing(database: str) -> "Outbox":
     outbox = moorline.outbox.Outbox(database, create=False)
     file = outbox._database.engine.url.database or ""
     if outbox._database.is_sqlite and not os.path.exists(file):  # connecting would create it

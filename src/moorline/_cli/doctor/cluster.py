@@ -30,11 +30,7 @@ def examine(urls: Sequence[str], endpoint: Endpoint, listed: int) -> list[Findin
         try:
             return api.get(list[Row], *path)
         except Fault as fault:
-            cure = (
-                "Check the credentials, that this is the management port, and that the user has "
-                "the monitoring tag, which rabbitmqctl set_user_tags gives"
-            )
-            found.append(Finding("problem", "management", f"cannot read {path[0]}: {fault}", cure))
+            found.append(unreadable(path[0], fault))
             return None
 
     if (queues := get("queues", endpoint.vhost)) is None:
@@ -50,6 +46,14 @@ def examine(urls: Sequence[str], endpoint: Endpoint, listed: int) -> list[Findin
         except Fault as fault:
             found.append(Finding("problem", "management", f"cannot read policies: {fault}"))
     return found
+
+
+def unreadable(what: str, fault: Fault) -> Finding:
+    cure = (
+        "Check the credentials, that this is the management port, and that the user has "
+        "the monitoring tag, which rabbitmqctl set_user_tags gives"
+    )
+    return Finding("problem", "management", f"cannot read {what}: {fault}", cure)
 
 
 def _of_policies(found: management.Inventory) -> Iterator[Finding]:
@@ -84,17 +88,22 @@ def of_nodes(nodes: list[Row], listed: int) -> Iterator[Finding]:
         yield Finding("warning", "hosts", text, "List them all, unless that is a load balancer")
 
 
-def of_queues(queues: list[Row], nodes: int, exchanges: list[Row]) -> Iterator[Finding]:
-    unattended = [each for each in queues if each.get("consumers") == 0]
-    yield about(
+def of_backlogs(queues: list[Row]) -> Finding:
+    return about(
         (
             _with_backlog(each)
-            for each in unattended
-            if each.get("messages") and not _UNCONSUMED.match(each["name"]) and not _is_own(each)
+            for each in queues
+            if each.get("consumers") == 0 and each.get("messages")
+            if not _UNCONSUMED.match(each["name"]) and not _is_own(each)
         ),
         *("problem", "backlog", "queues with a backlog and no consumer"),
         "Start their workers. Delete those that nobody wants any more, or they will fill the disk",
     )
+
+
+def of_queues(queues: list[Row], nodes: int, exchanges: list[Row]) -> Iterator[Finding]:
+    unattended = [each for each in queues if each.get("consumers") == 0]
+    yield of_backlogs(queues)
     yield about(
         (
             each["name"]

@@ -2,57 +2,103 @@
 
 import asyncio
 import logging
-from collections.abc import Coroutine, Sequence
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from aiohttp import web
 
+from moorline import links
+from moorline._app import needs
 from moorline._app.bus import Bus
 from moorline._cli.output import printable
+from moorline._cli.web.history import History
+from moorline._cli.web.listing import Lister, Listing
+from moorline._cli.web.sampler import Sampler
+from moorline._cli.web.snapshot import Snapshot, arrange
+from moorline._errors import MoorlineError
+from moorline._handling import presence
+from moorline._handling.service import Service
+from moorline._threads.detached import Detached
+from moorline._transport.interface import Topology
+from moorline.links import Link
 
 if TYPE_CHECKING:
-    from moorline.links import Link
     from moorline.outbox import Outbox
+    from moorline.outbox import Status as OutboxStatus
 
 T = TypeVar("T")
 
 log = logging.getLogger("moorline.console")
+
+#: Between samples. The management API's own figures change no more often.
+PERIOD = 5.0
 
 
 @dataclass(frozen=True, slots=True)
 class Subjects:
     """What the console is told to show."""
 
-    services: Sequence[str] = ()
+    services: Sequence[str | Service] = ()  # its code tells what queues a service has
     management: Sequence[str] = ()
     outboxes: Sequence["Outbox"] = ()
-    links: Sequence["Link"] = ()
+    links: Sequence[Link] = ()
+    listing: Callable[[], Awaitable[Listing]] | None = None  # in place of asking the broker
 
 
 class Console:
+    """It is made on the loop that serves it, and samples from ``open`` until ``stop``."""
+
     def __init__(self, bus: Bus, subjects: Subjects, read_only: bool) -> None:
         self.bus = bus
         self.subjects = subjects
         self.read_only = read_only
+        self.session = bus._link()[0]
+        self._told = [each if isinstance(each, str) else each.name for each in subjects.services]
+        self._lister = Lister(self.session, subjects.management, _topology(bus, subjects.services))
+        self._histories: dict[str, History] = {}
         self._tasks: set[asyncio.Task[Any]] = set()
+        self.broker = Sampler(self._sample, PERIOD)
+        self.doctor = Sampler(self._lister.examine, 6 * PERIOD)
+        self.outboxes = {
+            str(each._database): Sampler(partial(_outbox_status, each, Detached()), PERIOD)
+            for each in subjects.outboxes
+        }
+        self.links = {
+            each.name: Sampler(partial(_link_status, each), 3 * PERIOD) for each in subjects.links
+        }
 
     @property
     def services(self) -> list[str]:
-        """Those that it has found or was told of, by name."""
-        return sorted(self.subjects.services)
+        """Those that it has found or was told of, and whatever else has dead letters."""
+        if (found := self.broker.value) is None:
+            return sorted(self._told)
+        return sorted(
+            {*(each.name for each in found.services), *filter(found.dead.get, found.dead)}
+        )
 
     @property
     def broker_trouble(self) -> str | None:
         """Why the broker cannot be reached, if it cannot."""
-        return self.bus._link()[0].consuming.trouble
+        return self.session.consuming.trouble
 
     def dead_count(self, service: str) -> int | None:
         """As of the last sample. None if that is not known."""
-        return None
+        found = self.broker.value
+        return None if found is None or self.broker.trouble else found.dead.get(service, 0)
 
     def sample_soon(self) -> None:
         """After a change, so that the other pages show it."""
+        self.broker.hurry()
+
+    def open(self) -> None:
+        self.session.consuming.start()
+        doctor = [self.doctor] if self.subjects.management else []
+        samplers: list[Sampler[Any]] = [self.broker, *doctor]
+        for each in (*samplers, *self.outboxes.values(), *self.links.values()):
+            self.start("sampler", each.run())
 
     def start(self, name: str, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """For work that outlasts a request. It is cancelled when the console stops."""
@@ -70,6 +116,32 @@ class Console:
         for task in self._tasks:
             task.cancel()
         await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    async def _sample(self) -> Snapshot:
+        listing = await (self.subjects.listing or self._lister.read)()
+        return arrange(listing, self._told, self._histories, time.time())
+
+
+def _topology(bus: Bus, services: Sequence[str | Service]) -> Topology:
+    """Of a service that has only a name, all but its subscriptions and schedules."""
+    return needs.merged(
+        needs.merged(
+            (presence.source_for(each).topology, bus._rpc_format.requests(each, None).topology)
+        )
+        if isinstance(each, str)
+        else needs.topology_of(each, (), bus._rpc_format, bus._event_format)
+        for each in services
+    )
+
+
+async def _outbox_status(outbox: "Outbox", detached: Detached) -> "OutboxStatus":
+    return await detached.call(outbox.status)
+
+
+async def _link_status(link: Link) -> links.Status:
+    if (found := await links.status(link)).upstream != "up":
+        raise MoorlineError(found.upstream)
+    return found
 
 
 CONSOLE = web.AppKey("console", Console)

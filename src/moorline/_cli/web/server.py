@@ -36,7 +36,7 @@ async def serving(
             await web.TCPSite(runner, host, port).start()
         except (OSError, UnicodeError) as error:
             raise ConfigError(f"cannot serve the console on {host}:{port}: {error}") from None
-        console.bus._link()[0].consuming.start()
+        console.open()
         name = "localhost" if guard.is_every_address(host) else f"[{host}]" if ":" in host else host
         yield f"http://{name}:{runner.addresses[0][1]}/?token={quote(token, safe='')}"
     finally:

@@ -4,6 +4,7 @@
 
 const PATIENCE = 10_000;
 const failing = new Set();
+const paused = new Set();
 
 // Changing only what differs keeps the focus, the scroll position and what is ticked or typed.
 function update(old, fresh) {
@@ -62,6 +63,7 @@ async function refresh(element) {
   const page = new DOMParser().parseFromString(await response.text(), "text/html");
   const fresh = page.getElementById(element.id);
   if (!response.ok) return `The console answered with an error (${response.status}).`;
+  if (paused.has(element.id)) return;
   if (!fresh) return location.assign(response.url);
   if (!element.dataset.source) document.title = page.title;
   update(element, fresh);
@@ -72,12 +74,22 @@ async function follow(id) {
     await new Promise((done) => setTimeout(done, 1000 * element.dataset.refresh));
     const selection = getSelection();
     const isBeingCopied = !selection.isCollapsed && element.contains(selection.anchorNode);
-    if (document.hidden || isBeingCopied) continue;
+    if (document.hidden || isBeingCopied || paused.has(id)) continue;
     report(id, await refresh(element).catch(() => "The console does not answer."));
   }
 }
 
 document.querySelectorAll("[data-refresh]").forEach((each) => follow(each.id));
+
+// A button with data-pause="ID" holds that element still.
+for (const button of document.querySelectorAll("[data-pause]")) {
+  button.addEventListener("click", () => {
+    const id = button.dataset.pause;
+    const isPaused = !paused.delete(id) && Boolean(paused.add(id));
+    button.textContent = isPaused ? "Resume" : "Pause";
+    document.getElementById(id).classList.toggle("paused", isPaused);
+  });
+}
 
 // A box with data-select-all="NAME" ticks all of that name in its form.
 document.addEventListener("change", ({ target }) => {
