@@ -2,7 +2,8 @@
 
 import json
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
@@ -37,6 +38,18 @@ def console(*, stderr: bool = False, width: int | None = None) -> "Console":
     from rich.console import Console  # late, because it would cost every worker 3 MB
 
     return Console(stderr=stderr, width=width)
+
+
+@contextmanager
+def showing(progress: object) -> Iterator[None]:
+    """Meanwhile, a terminal shows what it says of itself, on a line that is then erased."""
+    if not sys.stderr.isatty():
+        yield
+        return
+    from rich.live import Live
+
+    with Live(console=console(stderr=True), get_renderable=progress.__str__, transient=True):
+        yield
 
 
 def print_table(rows: Iterable[object], fields: str, **titles: str) -> None:

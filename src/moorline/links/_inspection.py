@@ -11,6 +11,7 @@ from moorline._broker.session import Session
 from moorline._core.waiting import OPERATION_TIMEOUT
 from moorline._errors import MoorlineError
 from moorline._handling.dead_letters import DeadLetters
+from moorline._handling.dead_letters.progress import Progress
 from moorline._transport.interface import Connection
 from moorline.links._config import End, Link
 from moorline.links._removal import delete
@@ -93,7 +94,9 @@ async def replay(link: Link) -> int:
         async with session.borrow() as connection:
             if not await queues.count_parked(session, connection):
                 return 0
-        replayed, left = await DeadLetters(session, queues.parking_name)._replay(None)
+        result = await DeadLetters(session, queues.parking_name)._apply("replay", None, Progress())
+    result.check()
+    replayed, left = result.done, result.no_queue
     if left:
         raise MoorlineError(
             f"link {link.name!r}: {left} of {left + len(replayed)} stay parked, because "

@@ -2,13 +2,19 @@
 
 import hashlib
 import re
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from typing import Any
 
+import msgspec
+
+from moorline._codecs.compression import expanded
 from moorline._core import header
+from moorline._core.failures import Malformed
 from moorline._errors import ConfigError
 from moorline._handling.acknowledger import OF_ONE_ATTEMPT, copy_for, routing_key_of
+from moorline._handling.dead_letters import grouping
 from moorline._handling.dead_letters.order import Place
 from moorline._transport.interface import VALUE_BODY, Message
 
@@ -17,6 +23,8 @@ from moorline._transport.interface import VALUE_BODY, Message
 POSITION = header.PREFIX + "position"
 
 _POSITION = re.compile(r"(.*) ([0-9]{1,18}) ([0-9]{1,18})", re.DOTALL)
+_LARGEST_EXPANDED = 1024 * 1024
+_NOT_JSON = ValueError, RecursionError, msgspec.DecodeError
 _DEATHS = ("x-death", "x-first-death-", "x-last-death-")
 _FORGOTTEN_ON_REPLAY = (
     *(header.DEAD_ID, header.DEAD_AT, header.ERROR, header.TRACEBACK, header.WORKER),
@@ -38,9 +46,24 @@ class DeadLetter:
     time: datetime | None
     headers: dict[str, Any] = field(repr=False)
     body: bytes = field(repr=False)
+    handler: str = ""  # the subscription or method, or else the queue
+    may_have_run: bool = False  # it is a cast, and a worker that was lost may have run it
+
+    @property
+    def group(self) -> str:
+        """The same for letters of one handler whose errors differ only in ids and numbers."""
+        return grouping.group_id(self.handler, grouping.pattern_of(self.error))
 
 
-def read(message: Message) -> DeadLetter:
+class _Envelope(msgspec.Struct):
+    request: str = msgspec.field(name="oslo.message")
+
+
+class _Request(msgspec.Struct):
+    method: str
+
+
+def read(message: Message, service: str) -> DeadLetter:
     headers = message.headers
     queue, name = _origin(message)
     died = header.number(headers, header.DEAD_AT)
@@ -49,19 +72,32 @@ def read(message: Message) -> DeadLetter:
         name = task
     elif name == queue and message.type not in (None, VALUE_BODY):  # sent straight to its queue
         name = str(message.type)
+    traceback = header.text(headers, header.TRACEBACK) or ""
+    subscription = _subscription_of(queue or "", service)
+    method = None if subscription else _method_of(message)
     return DeadLetter(
         id_of(message),
         message.message_id or (id if name == task else None),
         name,
         queue,
         header.text(headers, header.ERROR) or "dead-lettered by the broker",
-        header.text(headers, header.TRACEBACK) or "",
+        traceback,
         header.number(headers, header.ATTEMPT) or 1,
         header.text(headers, header.WORKER),
         datetime.fromtimestamp(died, UTC) if died and died < 2**35 else None,
         header.users(headers),
         message.body,
+        subscription or method or queue or "",
+        # With a traceback, a worker knew that it could run it, and saw it fail.
+        method is not None and header.may_be_copy(headers) and not traceback,
     )
+
+
+def opened(message: Message) -> bytes:
+    """Its body for people to read: out of any envelope, and decompressed if that can be done."""
+    with suppress(Malformed):
+        message = expanded(message, _LARGEST_EXPANDED)
+    return _enclosed(message.body) or message.body
 
 
 def id_of(message: Message) -> str:
@@ -117,6 +153,30 @@ def revived(message: Message) -> Message | None:
     if hops := header.hops(message.headers):
         headers[header.HOPS] = [hop | {"redelivered": False} for hop in hops]
     return copy_for(queue, message, dict.fromkeys(_FORGOTTEN_ON_REPLAY) | headers)
+
+
+def _subscription_of(queue: str, service: str) -> str | None:
+    if queue.startswith(prefix := f"moorline.partition.{service}."):
+        return queue.removeprefix(prefix).rpartition(".")[0]
+    if queue.startswith(prefix := f"moorline.events.{service}."):
+        return queue.removeprefix(prefix)
+    return None
+
+
+def _method_of(message: Message) -> str | None:
+    """None unless it is a request."""
+    try:
+        return msgspec.json.decode(_enclosed(message.body) or b"", type=_Request).method[:255]
+    except _NOT_JSON:
+        return None
+
+
+def _enclosed(body: bytes) -> bytes | None:
+    """What is in oslo.messaging's envelope, in which all requests come."""
+    with suppress(*_NOT_JSON):
+        if b'"oslo.message"' in body:
+            return msgspec.json.decode(body, type=_Envelope).request.encode()
+    return None
 
 
 def _origin(message: Message) -> tuple[str | None, str]:

@@ -1,8 +1,10 @@
 """What can be done with a service's dead letters."""
 
+import asyncio
 import builtins
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Callable, Collection, Iterable, Iterator
 from contextlib import asynccontextmanager, suppress
+from typing import TYPE_CHECKING, Literal
 
 from moorline._broker import declarations
 from moorline._broker.outgoing import Destination
@@ -17,10 +19,18 @@ from moorline._errors import (
 )
 from moorline._handling.dead_letters.letter import DeadLetter, read, revived
 from moorline._handling.dead_letters.order import Entry
+from moorline._handling.dead_letters.progress import Progress, Stage
 from moorline._handling.dead_letters.reader import Reader, count_letters, reading
+from moorline._handling.dead_letters.selection import Filter, Key, Result, Selection, keys_of
 from moorline._transport.interface import Connection, Message, NotFound
 
+if TYPE_CHECKING:
+    from moorline._handling.dead_letters.scan import Scan
+
+Action = Literal["replay", "purge"]
+
 _REPLAYS = Destination("replays")
+_LONGEST_STEP = 0.02  # seconds of grouping, before others get the loop
 
 
 class DeadLetters:
@@ -33,12 +43,14 @@ class DeadLetters:
 
     async def list(self, limit: int = 100) -> builtins.list[DeadLetter]:
         """Up to ``limit`` of them, the oldest first."""
-        async with self._reading() as reader:
-            return [read(reader.message(entry)) for entry in reader.entries[: max(0, limit)]]
+        async with self._reading(Progress()) as reader:
+            entries = reader.entries[: max(0, limit)]
+            return [read(reader.message(entry), self._service) for entry in entries]
 
     async def get(self, id: str) -> DeadLetter | None:
-        async with self._reading() as reader:
-            return next((read(reader.message(entry)) for entry in _chosen(reader, id)), None)
+        async with self._reading(Progress()) as reader:
+            found = _chosen(reader, id).values()
+            return next((read(reader.message(entry), self._service) for entry in found), None)
 
     async def replay(self, ids: Iterable[str] | None = None) -> tuple[str, ...]:
         """Send them, by default all, back to the queue that each failed in. Returns their ids.
@@ -46,23 +58,80 @@ class DeadLetters:
         Each is removed only once the broker has confirmed its copy. One whose queue is gone is
         left where it is. One that cannot be sent is left too, and raises after the rest have gone.
         """
-        return (await self._replay(ids))[0]
+        result = await self._apply("replay", ids, Progress())
+        result.check()
+        return result.ids
 
     async def purge(self, ids: Iterable[str] | None = None) -> tuple[str, ...]:
         """Delete them, by default all, for good. Returns their ids."""
-        async with self._reading() as reader:
-            chosen = _chosen(reader, ids)
-            await reader.remove(held for entry in chosen for held in entry.messages)
-        return tuple(entry.id for entry in chosen)
+        return (await self._apply("purge", ids, Progress())).ids
 
     async def count(self) -> int:
         async with self._connection() as connection:
             return await count_letters(self._session, connection, self._queue)
 
-    async def _replay(self, ids: Iterable[str] | None) -> tuple[tuple[str, ...], int]:
-        """The ids of those that went, and how many stay for want of a queue."""
+    async def _scan(self, progress: Progress) -> "Scan":
+        async with self._reading(progress) as reader:
+            return await self._index(reader, reader.entries, progress)
+
+    async def _apply(
+        self, action: Action, which: Selection | Iterable[str] | None, progress: Progress
+    ) -> Result:
+        async with self._reading(progress) as reader:
+            return await self._act(action, reader, which, progress)
+
+    async def _apply_if(
+        self,
+        action: Action,
+        filter: Filter,
+        approve: Callable[[Selection], bool],
+        progress: Progress,
+    ) -> Result | Selection:
+        """Select and act in one reading. What is not approved is returned, to be asked about."""
+        async with self._reading(progress) as reader:
+            scan = await self._index(reader, _chosen(reader, filter.ids).values(), progress)
+            if not approve(selection := await asyncio.to_thread(scan.select, filter)):
+                return selection
+            return await self._act(action, reader, selection, progress)
+
+    async def _index(
+        self, reader: Reader, entries: Collection[Entry], progress: Progress
+    ) -> "Scan":
+        from moorline._handling.dead_letters.scan import Scan  # no worker needs SQLite for this
+
+        scan, now = Scan(self._service), self._session.loop.time
+        progress.begin(Stage.GROUPING, len(entries))
+        pause_at = now() + _LONGEST_STEP
+        for progress.done, entry in enumerate(entries, 1):
+            scan.add(reader.message(entry))
+            if now() > pause_at:
+                await asyncio.sleep(0.001)
+                pause_at = now() + _LONGEST_STEP
+        return scan
+
+    async def _act(
+        self,
+        action: Action,
+        reader: Reader,
+        which: Selection | Iterable[str] | None,
+        progress: Progress,
+    ) -> Result:
+        chosen = _chosen(reader, which)
+        if action == "replay":
+            progress.begin(Stage.REPLAYING, len(chosen))
+            result = await self._replay(reader, chosen)
+        else:
+            progress.begin(Stage.PURGING, len(chosen))
+            for progress.done, entry in enumerate(chosen.values(), 1):
+                await reader.remove(entry.messages)
+            result = Result([*chosen])
+        if isinstance(which, Selection):
+            result.missing = len(which.keys) - len(chosen)
+        return result
+
+    async def _replay(self, reader: Reader, chosen: dict[Key, Entry]) -> Result:
         replayed: set[Entry] = set()
-        errors: list[MoorlineError] = []
+        errors: builtins.list[MoorlineError] = []
 
         async def replay(entry: Entry, message: Message) -> None:
             try:
@@ -73,13 +142,11 @@ class DeadLetters:
                         await reader.remove(entry.messages)
                         replayed.add(entry)
             except (ConfigError, InvalidMessage, Rejected, TooLarge) as error:
-                errors.append(error)
+                errors.append(error.with_traceback(None))  # whose frames hold the message
 
-        async with self._reading() as reader:
-            await reader.each(chosen := _chosen(reader, ids), replay)
-        if errors:
-            raise errors[0]
-        return tuple(each.id for each in chosen if each in replayed), len(chosen) - len(replayed)
+        await reader.each(chosen.values(), replay)
+        done = [key for key, entry in chosen.items() if entry in replayed]
+        return Result(done, no_queue=len(chosen) - len(done) - len(errors), errors=errors)
 
     async def _is_abandoned(self, queue: str) -> bool:
         """A queue of broadcasts outlives its worker, and the next one empties it."""
@@ -91,10 +158,10 @@ class DeadLetters:
         return True
 
     @asynccontextmanager
-    async def _reading(self) -> AsyncIterator[Reader]:
+    async def _reading(self, progress: Progress) -> AsyncIterator[Reader]:
         async with (
             self._connection() as connection,
-            reading(self._session, connection, self._queue) as reader,
+            reading(self._session, connection, self._queue, progress) as reader,
         ):
             yield reader
 
@@ -110,6 +177,12 @@ class DeadLetters:
                 ) from None
 
 
-def _chosen(reader: Reader, ids: Iterable[str] | None) -> list[Entry]:
-    wanted = None if ids is None else {ids} if isinstance(ids, str) else set(ids)
-    return [entry for entry in reader.entries if wanted is None or entry.id in wanted]
+def _chosen(reader: Reader, which: Selection | Iterable[str] | None) -> dict[Key, Entry]:
+    if isinstance(which, Selection):
+        return {key: entry for key, entry in _keyed(reader.entries) if key in which.keys}
+    wanted = None if which is None else {which} if isinstance(which, str) else set(which)
+    return dict(_keyed(each for each in reader.entries if wanted is None or each.id in wanted))
+
+
+def _keyed(entries: Iterable[Entry]) -> Iterator[tuple[Key, Entry]]:
+    return ((key, row[1]) for key, row in keys_of((entry.id, entry) for entry in entries))

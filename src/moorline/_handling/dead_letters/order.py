@@ -23,7 +23,7 @@ class Held:
     readable: bool
     receiver: Receiver
     tag: int
-    body: range  # its place in the reader's file
+    offset: int  # of the message, in the reader's file
 
 
 @dataclass(eq=False, slots=True)

@@ -10,13 +10,11 @@ that is confirmed. A copy carries its position, so a rewrite can stop anywhere.
 
 import asyncio
 import logging
-import os
+import pickle
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
 from tempfile import SpooledTemporaryFile
 from typing import IO
-
-from msgspec.structs import replace
 
 from moorline._broker.lock import locked
 from moorline._broker.outgoing import Destination
@@ -25,6 +23,7 @@ from moorline._core.waiting import CLOSE_TIMEOUT, OPERATION_TIMEOUT, at_most
 from moorline._errors import InvalidMessage, MoorlineError, NotSent, TooLarge
 from moorline._handling.dead_letters import letter
 from moorline._handling.dead_letters.order import Entry, Held, Place, arrange, places
+from moorline._handling.dead_letters.progress import Progress, Stage
 from moorline._transport.interface import Connection, Delivery, Fault, Message, QueueState, Receiver
 
 log = logging.getLogger("moorline")
@@ -33,28 +32,35 @@ log = logging.getLogger("moorline")
 SPARE_DELIVERIES = 2
 
 _REWRITES = Destination("rewrites")
-_IN_MEMORY = 64 * 1024 * 1024  # of bodies. More are kept in a temporary file.
+_IN_MEMORY = 8 * 1024 * 1024  # of messages. More are kept in a temporary file.
 _PAGE, _PAGES, _LARGEST_PAGE = 1000, 50, 65_535  # each page is a consumer's prefetch
-_BATCH, _BATCH_BYTES = 256, 32 * 1024 * 1024
+_BATCH, _BATCH_BYTES = 1024, 16 * 1024 * 1024
 _POLL = 0.005
 
 
 class Reader:
     def __init__(
-        self, session: Session, connection: Connection, queue: str, file: IO[bytes]
+        self,
+        session: Session,
+        connection: Connection,
+        queue: str,
+        file: IO[bytes],
+        progress: Progress,
     ) -> None:
         self.entries: list[Entry] = []
         self._session = session
         self._connection = connection
         self._queue = queue
         self._file = file
-        self._held: dict[Held, Message] = {}  # in the queue's order, without their bodies
+        self._end = 0  # of the file
+        self._progress = progress
+        self._held: dict[Held, None] = {}  # in the queue's order
         self._receivers: dict[Receiver, bool] = {}  # and whether each has acknowledged anything
 
     def message(self, entry: Entry) -> Message:
-        held = entry.messages[0]
-        self._file.seek(held.body.start)
-        return replace(self._held[held], body=self._file.read(len(held.body)))
+        self._file.seek(entry.messages[0].offset)
+        message: Message = pickle.load(self._file)  # nobody else can write the file
+        return message
 
     async def remove(self, messages: Iterable[Held]) -> None:
         """Acknowledge them, after cancelling their consumer, which would get later letters.
@@ -94,6 +100,7 @@ class Reader:
                 if (delivery := await probe.get()) is None:
                     break
             self._hold(delivery)
+        self._progress.begin(Stage.READING, state.ready)
         page = min(max(_PAGE, state.ready // _PAGES), _LARGEST_PAGE)
         for taken in range(0, state.ready, page):
             if not await self._take(min(page, state.ready - taken)):
@@ -108,6 +115,7 @@ class Reader:
         )
         if not near_limit and list(self._held) == [entry.messages[0] for entry in left]:
             return
+        self._progress.begin(Stage.REWRITING, len(left))
         rewriting = asyncio.ensure_future(self._rewrite_all(left))
         try:
             while not (await asyncio.wait([rewriting], timeout=_POLL * 10))[0]:
@@ -135,8 +143,10 @@ class Reader:
 
         A queue takes a moment to show them again, and what comes next must come behind them.
         """
+        self._progress.begin(Stage.RETURNING, len(self._held))
         try:
             for receiver, has_acknowledged in self._receivers.items():
+                self._progress.done += receiver.unsettled
                 async with at_most(CLOSE_TIMEOUT * (1 + receiver.received / _PAGE), Fault):
                     expected = (await self._inspect()).ready + receiver.unsettled
                     if has_acknowledged:
@@ -185,13 +195,12 @@ class Reader:
 
     def _hold(self, delivery: Delivery) -> None:
         message, readable = delivery.message, delivery.defect is None
-        start = self._file.seek(0, os.SEEK_END)
-        body = range(start, start + self._file.write(message.body))
+        offset = self._end
+        self._end += self._file.write(pickle.dumps(message))
         id, place = letter.id_of(message), letter.place_of(message)
-        where = delivery.receiver, delivery.tag, body
-        self._held[Held(id, place, delivery.redeliveries, readable, *where)] = replace(
-            message, body=b""
-        )
+        where = delivery.receiver, delivery.tag, offset
+        self._held[Held(id, place, delivery.redeliveries, readable, *where)] = None
+        self._progress.done += 1
 
     async def _rewrite_all(self, entries: list[Entry]) -> None:
         """The first goes alone: what is written during an alarm arrives when that is over."""
@@ -226,6 +235,7 @@ class Reader:
         ):
             if isinstance(outcome, BaseException):
                 raise outcome
+        self._progress.done += len(batch)
 
     async def _open(self) -> Receiver:
         self._receivers[receiver := await self._connection.receiver(self._queue)] = False
@@ -236,7 +246,9 @@ class Reader:
 
 
 @asynccontextmanager
-async def reading(session: Session, connection: Connection, queue: str) -> AsyncIterator[Reader]:
+async def reading(
+    session: Session, connection: Connection, queue: str, progress: Progress
+) -> AsyncIterator[Reader]:
     """Raises ``NotFound`` if there is no such queue.
 
     Once it has taken a letter it runs to its end, even if cancelled: each reading that is cut short
@@ -249,7 +261,7 @@ async def reading(session: Session, connection: Connection, queue: str) -> Async
     async def hold() -> None:
         async with _turn(session, connection, queue):
             begun.set()
-            async with _holding(session, connection, queue) as reader:
+            async with _holding(session, connection, queue, progress) as reader:
                 taken.set_result(reader)
                 await released.wait()
 
@@ -274,7 +286,7 @@ async def count_letters(session: Session, connection: Connection, queue: str) ->
     async with _turn(session, connection, queue):
         if not (state := await _inspect(connection, queue)).is_blank:
             return state.ready
-        async with _holding(session, connection, queue) as reader:
+        async with _holding(session, connection, queue, Progress()) as reader:
             return len(reader.entries)
 
 
@@ -289,9 +301,11 @@ async def _turn(session: Session, connection: Connection, queue: str) -> AsyncIt
 
 
 @asynccontextmanager
-async def _holding(session: Session, connection: Connection, queue: str) -> AsyncIterator[Reader]:
+async def _holding(
+    session: Session, connection: Connection, queue: str, progress: Progress
+) -> AsyncIterator[Reader]:
     with SpooledTemporaryFile(_IN_MEMORY) as file:
-        reader = Reader(session, connection, queue, file)
+        reader = Reader(session, connection, queue, file, progress)
         try:
             await reader.take_all()
             yield reader

@@ -21,7 +21,7 @@ from moorline._transport.interface import (
 
 # With 32 commands on their way to a quorum queue, RabbitMQ keeps further acknowledgements in the
 # channel, and forgets them if it closes. Cancelling a consumer flushes them, but nothing shows when
-# later ones have gone through, so after many of those a close first gives them time.
+# later ones have gone through, so after many of those a close first gives the last its time.
 _MANY_SETTLED = 16
 _LINGER = 0.25
 _REQUEUE = 0b10
@@ -38,6 +38,7 @@ class Receiver(Channel):
         self._open_tags: dict[int, None] = {}  # in order of delivery
         self._acks: list[int] = []
         self._held_at_cancel = 0
+        self._settled_at = 0.0
         self._is_exclusive = False
 
     @property
@@ -85,11 +86,11 @@ class Receiver(Channel):
 
     def requeue(self, tag: int) -> None:
         if self._settle(tag):
-            self._write(frames.settlement(self.number, spec.Basic.Nack.INDEX, tag, _REQUEUE))
+            self._refuse(spec.Basic.Nack.INDEX, tag, _REQUEUE)
 
     def reject(self, tag: int) -> None:
         if self._settle(tag):
-            self._write(frames.settlement(self.number, spec.Basic.Reject.INDEX, tag, 0))
+            self._refuse(spec.Basic.Reject.INDEX, tag, 0)
 
     def abandon(self, reason: Fault | None = None) -> None:
         self._flush_acks()
@@ -98,7 +99,9 @@ class Receiver(Channel):
     async def close(self) -> None:
         try:
             if (self.received if self._is_exclusive else self._held_at_cancel) >= _MANY_SETTLED:
-                await asyncio.wait([self.closed], timeout=_LINGER)
+                self._flush_acks()
+                left = self._settled_at + _LINGER - self._loop.time()
+                await asyncio.wait([self.closed], timeout=max(0, left))
         finally:
             self.abandon()
         await super().close()
@@ -149,11 +152,16 @@ class Receiver(Channel):
     def _settle(self, tag: int) -> bool:
         return self._open_tags.pop(tag, True) is None and not self.closed.done()
 
+    def _refuse(self, method: int, tag: int, flags: int) -> None:
+        self._settled_at = self._loop.time()
+        self._write(frames.settlement(self.number, method, tag, flags))
+
     def _flush_acks(self) -> None:
         """One frame acknowledges everything older than the oldest delivery still in hand."""
         tags, self._acks = self._acks, []
         if not tags or self.closed.done():
             return
+        self._settled_at = self._loop.time()
         oldest_open, ack = next(iter(self._open_tags), max(tags) + 1), spec.Basic.Ack.INDEX
         if covered := max((tag for tag in tags if tag < oldest_open), default=0):
             self._write(frames.settlement(self.number, ack, covered, True))
