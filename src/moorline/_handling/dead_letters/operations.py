@@ -70,6 +70,12 @@ class DeadLetters:
         async with self._connection() as connection:
             return await count_letters(self._session, connection, self._queue)
 
+    async def _waiting(self) -> int | None:
+        """How many messages the queue says that it has. None while somebody reads them."""
+        async with self._connection() as connection:
+            state = await connection.inspect(self._queue)
+        return None if state.consumers else state.ready
+
     async def _scan(self, progress: Progress) -> "Scan":
         async with self._reading(progress) as reader:
             return await self._index(reader, reader.entries, progress)

@@ -11,10 +11,14 @@ that is confirmed. A copy carries its position, so a rewrite can stop anywhere.
 import asyncio
 import logging
 import pickle
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from contextlib import asynccontextmanager, suppress
+from itertools import starmap
 from tempfile import SpooledTemporaryFile
 from typing import IO
+
+from msgspec.structs import astuple
 
 from moorline._broker.lock import locked
 from moorline._broker.outgoing import Destination
@@ -34,7 +38,7 @@ SPARE_DELIVERIES = 2
 _REWRITES = Destination("rewrites")
 _IN_MEMORY = 8 * 1024 * 1024  # of messages. More are kept in a temporary file.
 _PAGE, _PAGES, _LARGEST_PAGE = 1000, 50, 65_535  # each page is a consumer's prefetch
-_BATCH, _BATCH_BYTES = 1024, 16 * 1024 * 1024
+_BATCH, _BATCH_BYTES = 512, 8 * 1024 * 1024
 _POLL = 0.005
 
 
@@ -59,8 +63,7 @@ class Reader:
 
     def message(self, entry: Entry) -> Message:
         self._file.seek(entry.messages[0].offset)
-        message: Message = pickle.load(self._file)  # nobody else can write the file
-        return message
+        return Message(*pickle.load(self._file))  # nobody else can write the file
 
     async def remove(self, messages: Iterable[Held]) -> None:
         """Acknowledge them, after cancelling their consumer, which would get later letters.
@@ -80,16 +83,25 @@ class Reader:
     async def each(
         self, entries: Iterable[Entry], work: Callable[[Entry, Message], Awaitable[None]]
     ) -> None:
-        """Start the work in order, for a batch at a time. An error ends it after that batch."""
-        batch: list[tuple[Entry, Message]] = []
-        size = 0
-        for entry in entries:
-            batch.append((entry, message := self.message(entry)))
-            size += len(message.body)
-            if len(batch) == _BATCH or size >= _BATCH_BYTES:
-                await self._run(batch, work)
-                batch, size = [], 0
-        await self._run(batch, work)
+        """Start the work in order, in batches. An error ends it after those that have begun.
+
+        One batch is prepared while the broker confirms the one before.
+        """
+        running: deque[asyncio.Future[list[BaseException | None]]] = deque()
+        try:
+            for batch in self._batches(entries):
+                self.check_live()
+                running.append(asyncio.gather(*starmap(work, batch), return_exceptions=True))
+                if len(running) > 1:
+                    await self._finish(running.popleft())
+            while running:
+                await self._finish(running.popleft())
+        except Exception:
+            await asyncio.gather(*running)
+            raise
+        finally:
+            for each in running:
+                each.cancel()
 
     async def take_all(self) -> None:
         """Those that come later are left, so a replay that fails again is not taken again."""
@@ -196,7 +208,7 @@ class Reader:
     def _hold(self, delivery: Delivery) -> None:
         message, readable = delivery.message, delivery.defect is None
         offset = self._end
-        self._end += self._file.write(pickle.dumps(message))
+        self._end += self._file.write(pickle.dumps(astuple(message)))
         id, place = letter.id_of(message), letter.place_of(message)
         where = delivery.receiver, delivery.tag, offset
         self._held[Held(id, place, delivery.redeliveries, readable, *where)] = None
@@ -226,16 +238,22 @@ class Reader:
         copied = whole and entry.messages[0].readable
         await self.remove(entry.messages if copied else entry.messages[1:])
 
-    async def _run(
-        self, batch: list[tuple[Entry, Message]], work: Callable[[Entry, Message], Awaitable[None]]
-    ) -> None:
-        self.check_live()
-        for outcome in await asyncio.gather(
-            *(work(*each) for each in batch), return_exceptions=True
-        ):
-            if isinstance(outcome, BaseException):
+    def _batches(self, entries: Iterable[Entry]) -> Iterator[list[tuple[Entry, Message]]]:
+        batch: list[tuple[Entry, Message]] = []
+        size = 0
+        for entry in entries:
+            batch.append((entry, message := self.message(entry)))
+            size += len(message.body)
+            if len(batch) == _BATCH or size >= _BATCH_BYTES:
+                yield batch
+                batch, size = [], 0
+        yield batch
+
+    async def _finish(self, batch: Awaitable[list[BaseException | None]]) -> None:
+        for outcome in await batch:
+            if outcome is not None:
                 raise outcome
-        self._progress.done += len(batch)
+            self._progress.done += 1
 
     async def _open(self) -> Receiver:
         self._receivers[receiver := await self._connection.receiver(self._queue)] = False

@@ -1,5 +1,5 @@
 """Each module's ``install`` adds its routes. A GET changes nothing: the guard relies on that."""
 
-from moorline._cli.web.pages import overview
+from moorline._cli.web.pages import dead, overview
 
-PAGES = (overview,)
+PAGES = (overview, dead)
