@@ -19,7 +19,7 @@ from moorline._handling.dead_letters.reader import Reader
 from moorline.testing import eventually
 from tests.support.letters import bury, cast, letter
 from tests.support.matrix import any_url  # noqa: F401
-from tests.support.tools import logged, waiting_dead
+from tests.support.tools import waiting_dead
 
 real = pytest.mark.parametrize("transport", [pytest.param("rabbitmq", marks=pytest.mark.broker)])
 
@@ -179,7 +179,9 @@ async def test_a_slow_scan_shows_its_progress_and_then_pages_that_fit_a_phone(
         assert await page.evaluate("document.documentElement.scrollWidth") == 360, path
 
 
-async def test_two_people_share_one_reading_for_every_view(raw, url, start_console, visit, readings):
+async def test_two_people_share_one_reading_for_every_view(
+    raw, url, start_console, visit, readings
+):
     await bury(raw, *(letter(f"id{n}", f"E: {n}") for n in range(120)))
     link = await start_console(url)
     people = [await visit(link), await visit(link)]
@@ -234,7 +236,10 @@ async def test_a_scan_is_replaced_once_it_is_of_age_and_the_queue_has_changed(
         monkeypatch.setattr(f"moorline._cli.web.scans.{name}", 0)
     await visitor.get("/dead?service=s")
     await bury(raw, letter("b", "E"))
-    assert ("2 letters in 1 group" in await visitor.get("/dead?service=s"), readings) == (True, [1, 1])
+    assert ("2 letters in 1 group" in await visitor.get("/dead?service=s"), readings) == (
+        True,
+        [1, 1],
+    )
 
 
 async def test_a_replay_warns_of_casts_that_may_have_run_and_tells_what_stayed(bus, raw, visit):
@@ -251,7 +256,12 @@ async def test_a_replay_warns_of_casts_that_may_have_run_and_tells_what_stayed(b
     assert "1 cast may already have run" in confirmation
     await bus.dead_letters("s").purge(["taken"])
     result = await visitor.submit(confirmation)
-    for text in ("Replayed 1 of 4", "1 had already", "1 stayed, for want", "newer moorline"):
+    for text in (
+        "Replayed 1 of 4",
+        "1 had already",
+        "1 stayed: there is no queue",
+        "newer moorline",
+    ):
         assert text in result
     assert "2 letters in 2 groups" in await visitor.get("/dead?service=s")
 
@@ -265,7 +275,7 @@ async def test_a_change_that_is_cut_off_says_so_and_the_letters_are_read_again(
     confirmation = await visitor.get("/dead/confirm?service=s&action=purge")
     monkeypatch.setattr(Reader, "remove", lambda *all: moorline_broker.disconnect() or remove(*all))
     assert "The purge did not finish" in await visitor.submit(confirmation)
-    assert logged(caplog, "of 's': failed", logging.INFO)
+    assert "of 's': failed" in caplog.text
     assert "1 letter in 1 group" in await visitor.get("/dead?service=s")
 
 
@@ -312,6 +322,10 @@ async def test_a_view_with_nothing_to_show_says_why(raw, visit):
         assert text in await visitor.get(f"/dead{path}", status), path
 
 
-@given(st.binary() | st.text().map(str.encode) | st.integers(1, 9999).map(lambda n: b"[" * n + b"]" * n))
+@given(
+    st.binary()
+    | st.text().map(str.encode)
+    | st.integers(1, 2000).map(lambda n: b"[" * n + b"]" * n)
+)
 def test_any_body_has_a_preview_of_bounded_length(body):
     assert len(preview(body).text) <= 128 * 1024

@@ -1,6 +1,5 @@
 """Grouping, searching and selecting dead letters."""
 
-import asyncio
 import gzip
 import uuid
 from datetime import UTC, datetime, timedelta
@@ -98,7 +97,11 @@ async def test_a_scan_is_searched_and_paged_without_the_broker(dead, raw, moorli
     found = [ids(scan, search=each) for each in searches]
     assert found == [["a"], ["b", "c"], ["b"], ["a"], ["d"], [], []]
     assert (ids(scan, since=at(20)), ids(scan, until=at(20))) == (["b"], ["a"])
-    assert (ids(scan, handler="charge"), ids(scan, 2, 1), ids(scan, ids=())) == (["d"], ["b", "c"], [])
+    assert (ids(scan, handler="charge"), ids(scan, 2, 1), ids(scan, ids=())) == (
+        ["d"],
+        ["b", "c"],
+        [],
+    )
 
 
 async def test_a_letter_that_comes_after_the_count_is_not_purged_even_with_the_same_id(dead, raw):

@@ -93,6 +93,7 @@ async def test_letters_outlast_a_delivery_limit_with_their_ids_and_order(dead, r
     await expire(raw, b"7", b"twin", b"twin")
     letters = await dead.list()
     assert bodies(letters) == [*numbered(8), b"twin", b"twin"]
+    assert abs(letters[7].time.timestamp() - time.time()) < 600
     for _ in range(30):
         assert await dead.list() == letters
     assert await dead.count() == 10

@@ -66,7 +66,7 @@ class _Request(msgspec.Struct):
 def read(message: Message, service: str) -> DeadLetter:
     headers = message.headers
     queue, name = _origin(message)
-    died = header.number(headers, header.DEAD_AT)
+    died = _time_of(message)
     task, id = (header.text(headers, each) for each in ("task", "id"))
     if task and id and id == message.correlation_id:  # Celery's
         name = task
@@ -120,6 +120,7 @@ def rewritten(message: Message, dead_letters: str, place: Place) -> Message:
     id, (queue, name) = id_of(message), _origin(message)
     record = {
         header.DEAD_ID: id,
+        header.DEAD_AT: _time_of(message),
         header.QUEUE: queue,
         header.ROUTING_KEY: name,
         POSITION: f"{id} {place.position} {place.alike}",
@@ -153,6 +154,15 @@ def revived(message: Message) -> Message | None:
     if hops := header.hops(message.headers):
         headers[header.HOPS] = [hop | {"redelivered": False} for hop in hops]
     return copy_for(queue, message, dict.fromkeys(_FORGOTTEN_ON_REPLAY) | headers)
+
+
+def _time_of(message: Message) -> int | None:
+    if seconds := header.number(message.headers, header.DEAD_AT):
+        return seconds
+    match message.header("x-death"):
+        case [{"time": datetime() as time} | {"last-time": datetime() as time}, *_]:  # 0-9-1 or 1.0
+            return max(0, int(time.timestamp())) or None
+    return None
 
 
 def _subscription_of(queue: str, service: str) -> str | None:
