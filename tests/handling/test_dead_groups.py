@@ -3,6 +3,7 @@
 import gzip
 import uuid
 from datetime import UTC, datetime, timedelta
+from functools import partial
 
 import pytest
 from hypothesis import given
@@ -170,5 +171,5 @@ async def test_removing_every_other_of_many_leaves_exactly_the_rest_in_order(dea
     for action in dead.purge, dead.replay, dead.purge, dead.replay:
         assert await action(every[::2]) == tuple(every[::2])
         every = every[1::2]
-        await eventually(lambda n=len(every): raw.holds(DEAD, ready=n), 30)
+        await eventually(partial(raw.holds, DEAD, ready=len(every)), 30)
     assert [each.id for each in await dead.list(len(every) + 1)] == every

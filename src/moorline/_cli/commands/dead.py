@@ -115,8 +115,14 @@ def list_(
 ) -> None:
     """List dead letters, the oldest first."""
     filter = _filter(group, handler, search, since, until)
-    scan = _Target(service, url, oslo_config).run(DeadLetters._scan)
-    letters = scan.letters(filter, limit)
+
+    async def find(dead: DeadLetters, progress: Progress) -> tuple[int, list[DeadLetter]]:
+        if filter == Filter():
+            return await dead._oldest(limit, progress)
+        scan = await dead._scan(progress)
+        return scan.count(filter)[0], scan.letters(filter, limit)
+
+    total, letters = _Target(service, url, oslo_config).run(find)
     if as_json:
         print_json([_plain(letter) for letter in letters], compact=True)
     elif letters:
@@ -124,7 +130,7 @@ def list_(
         print_table(brief, "id message_id time name queue attempts error")
     else:
         _say_none(filter)
-    _say_more(scan.count(filter)[0] - limit)
+    _say_more(total - limit)
 
 
 @app.command()
@@ -218,6 +224,8 @@ def _apply(target: _Target, action: Action, filter: Filter, yes: bool) -> Result
     """In a terminal it asks first, if a filter chose the letters or a cast may have run."""
     can_ask = not yes and sys.stdin.isatty() and sys.stderr.isatty()
     is_filtered = filter.ids is None and filter != Filter()
+    if action == "purge" and not is_filtered:  # which needs no look at what the letters say
+        return target.run(lambda dead, progress: dead._apply(action, filter.ids, progress))
 
     def approve(selection: Selection) -> bool:
         warning = selection.warning if action == "replay" else None

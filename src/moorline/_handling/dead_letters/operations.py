@@ -43,9 +43,7 @@ class DeadLetters:
 
     async def list(self, limit: int = 100) -> builtins.list[DeadLetter]:
         """Up to ``limit`` of them, the oldest first."""
-        async with self._reading(Progress()) as reader:
-            entries = reader.entries[: max(0, limit)]
-            return [read(reader.message(entry), self._service) for entry in entries]
+        return (await self._oldest(limit, Progress()))[1]
 
     async def get(self, id: str) -> DeadLetter | None:
         async with self._reading(Progress()) as reader:
@@ -75,6 +73,14 @@ class DeadLetters:
         async with self._connection() as connection:
             state = await connection.inspect(self._queue)
         return None if state.consumers else state.ready
+
+    async def _oldest(
+        self, limit: int, progress: Progress
+    ) -> tuple[int, builtins.list[DeadLetter]]:
+        """With the number of all."""
+        async with self._reading(progress) as reader:
+            messages = map(reader.message, reader.entries[: max(0, limit)])
+            return len(reader.entries), [read(each, self._service) for each in messages]
 
     async def _scan(self, progress: Progress) -> "Scan":
         async with self._reading(progress) as reader:
