@@ -276,6 +276,7 @@ async def test_a_change_that_is_cut_off_says_so_and_the_letters_are_read_again(
     monkeypatch.setattr(Reader, "remove", lambda *all: moorline_broker.disconnect() or remove(*all))
     assert "The purge did not finish" in await visitor.submit(confirmation)
     assert "of 's': failed" in caplog.text
+    monkeypatch.setattr(Reader, "remove", remove)
     assert "1 letter in 1 group" in await visitor.get("/dead?service=s")
 
 

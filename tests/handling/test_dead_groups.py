@@ -165,7 +165,6 @@ def test_a_time_is_an_age_or_in_utc_unless_it_says_otherwise():
 @pytest.mark.slow
 @pytest.mark.each_broker
 async def test_removing_every_other_of_many_leaves_exactly_the_rest_in_order(dead, raw):
-    """The broker forgets acknowledgements that a channel still has as it closes."""
     every = [str(n) for n in range(12_000)]
     await bury(raw, *(letter(id, "E") for id in every))
     for action in dead.purge, dead.replay, dead.purge, dead.replay:
