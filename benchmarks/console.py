@@ -100,7 +100,7 @@ async def measure_pages(cluster, options):
         )
         page, origin = await browser.new_page(), link.partition("/?")[0]
         await page.goto(link)
-        await page.get_by_text(f"{options.letters:,}").first.wait_for()
+        await page.get_by_text(f"{options.letters:,}").first.wait_for(state="attached")
         await page.goto(f"{origin}/dead?service={SERVICE}")
         await until_shown(page, "first scan", f"{options.letters:,} letters in")
         for name, path in {
