@@ -1,12 +1,15 @@
 import shutil
 from contextlib import AsyncExitStack
 
+import aiohttp
 import pytest
 from playwright.async_api import async_playwright, expect
+from yarl import URL
 
 import moorline
 from moorline._cli.web.console import Console, Subjects
 from moorline._cli.web.server import serving
+from tests.support.console import Visitor
 
 TOKEN = "a-token-for-the-tests"
 QUIET = "--disable-gpu", "--disable-quic"  # Playwright turns off background networking itself
@@ -15,8 +18,9 @@ expect.set_options(timeout=30_000)
 
 
 @pytest.fixture
-async def start_console():
+async def start_console(monkeypatch):
     """Serves a console on the test's loop, and returns the link that signs in."""
+    monkeypatch.setattr("moorline._cli.web.console.PERIOD", 0.3)
     async with AsyncExitStack() as stack:
 
         async def start(url, *, read_only=False, host="127.0.0.1", names=(), **subjects):
@@ -26,6 +30,21 @@ async def start_console():
             return await stack.enter_async_context(serving(console, TOKEN, host, 0, names))
 
         yield start
+
+
+@pytest.fixture
+async def visit(start_console, url):
+    """Signs in by that link, or else to a new console with those options."""
+    async with AsyncExitStack() as stack:
+
+        async def visit(link=None, **options):
+            link = link or await start_console(url, **options)
+            jar = aiohttp.CookieJar(unsafe=True)  # which allows an address for a host
+            session = await stack.enter_async_context(aiohttp.ClientSession(cookie_jar=jar))
+            (await session.get(link)).close()
+            return Visitor(session, str(URL(link).origin()))
+
+        yield visit
 
 
 @pytest.fixture

@@ -1,12 +1,9 @@
 """The pages of dead letters: in a browser against RabbitMQ, and over HTTP on the memory broker."""
 
 import asyncio
-import html
 import logging
 import re
-from contextlib import AsyncExitStack
 
-import aiohttp
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -17,13 +14,12 @@ import moorline
 from moorline._cli.web.payloads import preview
 from moorline._handling.dead_letters.reader import Reader
 from moorline.testing import eventually
+from tests.support.console import MARKUP, at, shows
 from tests.support.letters import bury, cast, letter
 from tests.support.matrix import any_url  # noqa: F401
 from tests.support.tools import waiting_dead
 
 real = pytest.mark.parametrize("transport", [pytest.param("rabbitmq", marks=pytest.mark.broker)])
-
-MARKUP = """"'></pre></title><i id=injected>{{7*7}}<script>alert(1)</script>"""
 
 
 @pytest.fixture
@@ -36,45 +32,6 @@ def readings(monkeypatch):
     begun, take_all = [], Reader.take_all
     monkeypatch.setattr(Reader, "take_all", lambda self: begun.append(1) or take_all(self))
     return begun
-
-
-class Visitor:
-    def __init__(self, session, origin):
-        self.session, self.origin = session, origin
-
-    async def get(self, path, status=200):
-        """The page, once it no longer shows progress."""
-        while True:
-            async with self.session.get(self.origin + path) as response:
-                text, path = await response.text(), str(response.url.relative())
-            if 'id="working"' not in text:
-                assert response.status == status, text
-                return text
-
-    async def submit(self, confirmation):
-        action = html.unescape(re.search(r'method="post" action="(.*?)"', confirmation)[1])
-        form = {"seen": re.search(r'name="seen" value="(.*?)"', confirmation)[1]}
-        headers = {"Origin": self.origin}
-        async with self.session.post(self.origin + action, data=form, headers=headers) as response:
-            return await self.get(str(response.url.relative()))
-
-    async def read_again(self):
-        link = re.search(r'href="([^"]*again=.*?)"', await self.get("/dead?service=s"))[1]
-        return await self.get(html.unescape(link))
-
-
-@pytest.fixture
-async def visit(start_console, url):
-    async with AsyncExitStack() as stack:
-
-        async def visit(link=None, **options):
-            link = link or await start_console(url, **options)
-            jar = aiohttp.CookieJar(unsafe=True)  # which allows an address for a host
-            session = await stack.enter_async_context(aiohttp.ClientSession(cookie_jar=jar))
-            (await session.get(link)).close()
-            return Visitor(session, str(URL(link).origin()))
-
-        yield visit
 
 
 async def left(bus):
@@ -131,27 +88,21 @@ async def test_markup_in_every_field_of_a_letter_stays_text(bus, raw, url, start
     message.content_type = message.content_encoding = message.correlation_id = marked["type"]
     await bury(raw, message, cast("c", "E", MARKUP))
 
-    async def check(*texts):
-        for text in texts:
-            await expect(page.locator("main")).to_contain_text(text)
-        assert not await page.locator("#injected, body script").count()
-
-    link = URL(await start_console(url))
-    await page.goto(str(link.with_path("/dead").with_query(link.query).update_query(service="s")))
-    await check("2 letters in 2 groups", "error:\"'></pre>", "handler:\"'></pre>", MARKUP)
+    await page.goto(at(await start_console(url), "/dead", service="s"))
+    await shows(page, "2 letters in 2 groups", "error:\"'></pre>", "handler:\"'></pre>", MARKUP)
     await page.get_by_role("searchbox").fill(marked["body"])
     await page.keyboard.press("Enter")
-    await check("1 matching letter")
+    await shows(page, "1 matching letter")
     await page.get_by_role("link", name="error:").click()
-    await check(marked["error"], "message_id:\"'></pre>", marked["routing_key"])
+    await shows(page, marked["error"], "message_id:\"'></pre>", marked["routing_key"])
     await page.get_by_role("link", name="error:").click()
-    await check(*marked.values())
+    await shows(page, *marked.values())
     await page.go_back()
     await page.get_by_label("Select the page").check()
     await page.get_by_role("button", name="Purge selected").click()
-    await check("Purge 1 dead letter of s?", "error:\"'></pre>")
+    await shows(page, "Purge 1 dead letter of s?", "error:\"'></pre>")
     await page.get_by_role("button", name="Purge 1").click()
-    await check("Purged 1 dead letter")
+    await shows(page, "Purged 1 dead letter")
     assert await left(bus) == ["c"]
 
 

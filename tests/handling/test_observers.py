@@ -169,7 +169,7 @@ def test_rewrites_that_stop_anywhere_leave_the_same_letters_in_the_same_order(da
     queue, ids = [], []
     for _ in range(4):
         new = data.draw(st.lists(st.sampled_from("abc"), max_size=3))
-        queue, ids = queue + [Held(id, None, 0, True, None, 0, 0) for id in new], ids + new
+        queue, ids = queue + [Held(id, None, 0, True, None, 0, 0, 0) for id in new], ids + new
         entries = arrange(queue)
         assert [each.id for each in entries] == ids
         copied = entries[: data.draw(st.integers(0, len(entries)))]
@@ -177,7 +177,7 @@ def test_rewrites_that_stop_anywhere_leave_the_same_letters_in_the_same_order(da
             queue = [held for held in queue if held not in entry.messages]
         for held in queue:
             held.redeliveries += 1
-        queue += [Held(each.id, places(entries)[each], 0, True, None, 0, 0) for each in copied]
+        queue += [Held(each.id, places(entries)[each], 0, True, None, 0, 0, 0) for each in copied]
 
 
 async def test_a_letter_that_comes_during_a_rewrite_is_listed_last(dead, raw, monkeypatch):

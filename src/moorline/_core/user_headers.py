@@ -11,6 +11,7 @@ HeaderValue = str | int | bool
 
 _SHORT_TEXT = 255
 _UNSTORABLE = re.compile("[\\0\\ud800-\\udfff]")
+_SURROGATE = re.compile("[\\ud800-\\udfff]")
 _INTEGERS = range(-(2**63), 2**63)
 
 
@@ -39,4 +40,6 @@ def _check_header(name: str, value: object) -> str:
         raise InvalidMessage(f"the header {name!r} belongs to moorline or to the broker")
     if not isinstance(value, str) and not (isinstance(value, int) and int(value) in _INTEGERS):
         raise InvalidMessage(f"the header {name!r} must be a string, a 64-bit integer or a boolean")
+    if isinstance(value, str) and not value.isascii() and _SURROGATE.search(value):
+        raise InvalidMessage(f"the header {name!r} is not valid Unicode")
     return name

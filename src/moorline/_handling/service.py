@@ -315,7 +315,7 @@ class Service:
         make = self._handler_maker(patterns, False, **options)
 
         def register(function: F) -> F:
-            handler, others = make(_label_of(queue), function), self.consumers.get(queue, [])
+            handler, others = make(label_of(queue), function), self.consumers.get(queue, [])
             if not patterns:
                 is_task = handler.codec.is_for_tasks
                 pattern = f"{function.__module__}.{_name_of(function)}" if is_task else "#"
@@ -435,7 +435,7 @@ def _is_key_function(function: Any) -> bool:
     return not is_async(function)
 
 
-def _label_of(queue: str) -> str:
+def label_of(queue: str) -> str:
     """Stands for a foreign queue in the names of others, as a subscription's name does."""
     readable = re.sub(r"[^A-Za-z0-9_]", "_", queue)[:80]
     return f"{readable}-{hashlib.sha256(queue.encode()).hexdigest()[:8]}"

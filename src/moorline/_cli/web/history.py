@@ -59,7 +59,7 @@ class History:
 
     @property
     def growth(self) -> float | None:
-        """In messages a minute, if it grew in both halves of the last minutes: one burst does not."""
+        """A minute, if it grew in both halves of the last minutes, as one burst does not."""
         recent = [each for each in self._points if each[0] >= self._now - _RECENT - _STEP]
         if len(recent) < 3 or (span := recent[-1][0] - recent[0][0]) < _LEAST_SPAN:
             return None

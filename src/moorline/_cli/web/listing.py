@@ -78,7 +78,7 @@ class Lister:
                 findings.append(cluster.unreadable("the management API", fault))
         listed = self._listed or Listing((), ())
         known = {each.name: Queue(each.name, each.arguments) for each in listed.queues}
-        known |= {each.name: each for each in self._told.queues if not each.passive}
+        known |= {each.name: each for each in self._told.queues}
         connection = await self._session.consuming.wait_connected(0)
         queues = await self._inspect(connection, filter(_is_shared, known.values()))
         self._last = {each.name: each for each in queues}
@@ -127,7 +127,8 @@ class Lister:
 
 def _is_shared(queue: Queue) -> bool:
     """Asking for any other might keep it from expiring."""
-    return "x-delivery-limit" in queue.arguments and "x-expires" not in queue.arguments
+    is_ours = "x-delivery-limit" in queue.arguments
+    return queue.passive or (is_ours and "x-expires" not in queue.arguments)
 
 
 def _list(api: management.Api, with_past: bool) -> Listing:

@@ -54,11 +54,13 @@ def of_findings(findings: Iterable[Finding]) -> Iterator[Problem]:
             yield Problem(each.level, text, cure and f"{cure}.")
 
 
-def of_services(snapshot: Snapshot) -> Iterator[Problem]:
+def of_services(snapshot: Snapshot, links: Iterable[str]) -> Iterator[Problem]:
+    """The dead letters of these links are their parked messages, which ``of_link`` tells of."""
+    told = {f"link.{name}" for name in links}
     for service in snapshot.services:
         yield from _of_service(service)
     for name, letters in snapshot.dead.items():
-        if letters:
+        if letters and name not in told:
             yield Problem(
                 "warning",
                 f"{name} has {count(letters, 'dead letter')}",

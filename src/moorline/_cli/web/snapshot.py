@@ -7,6 +7,7 @@ from moorline._broker import delays
 from moorline._cli.doctor.findings import Finding
 from moorline._cli.web.history import HOUR, History
 from moorline._cli.web.listing import DEAD, Figures, Listing
+from moorline._handling.service import label_of
 
 _WORKERS = "moorline.workers."
 _FORWARDS_TO = "x-dead-letter-routing-key"
@@ -19,7 +20,7 @@ class WorkQueue:
     """A queue that a service's workers consume."""
 
     figures: Figures
-    kind: str  # "requests", or the second word of its name
+    kind: str  # "requests", "existing", or the second word of its name
     label: str  # the rest of its name, after the service's
     history: History
     chart: str
@@ -32,11 +33,13 @@ class WorkQueue:
             return "{} (partition {})".format(*self.label.rsplit(".", 1))
         if self.kind in ("requests", "quarantine"):
             return f"{self.kind} for {self.label}" if self.label else self.kind
-        return self.label
+        return f"{self.label} (requeued)" if self.kind == "requeued" else self.label
 
     @property
     def is_of_interest(self) -> bool:
-        return self.kind != "quarantine" or bool(self.figures.total)
+        return self.kind not in ("quarantine", "requeued") or bool(
+            self.figures.total or self.retrying
+        )
 
     @property
     def retrying(self) -> int | None:
@@ -67,6 +70,9 @@ class Snapshot:
     findings: Sequence[Finding]
 
 
+_Place = tuple[Figures, ServiceState, str, str]  # a queue, with its service, kind and label
+
+
 def total(figures: Iterable[float | None]) -> int | None:
     """Of those that are known. None if there are some, and none is."""
     given = list(figures)
@@ -82,6 +88,7 @@ def arrange(
     dead = {name.removeprefix(DEAD): q.total for name, q in queues.items() if name.startswith(DEAD)}
     services = {name: ServiceState(name) for name in sorted({*told, *_service_names(queues, dead)})}
     owned = [(each, *place) for each in listing.queues if (place := _place(each, services))]
+    owned = list(_with_existing(owned, listing.queues))
     retries: dict[str, list[Figures]] = {}
     for each in (q for q, _, kind, _ in owned if kind == "retry"):
         retries.setdefault(each.arguments.get(_FORWARDS_TO, ""), []).append(each)
@@ -144,7 +151,17 @@ def _place(
     return None
 
 
-def _order(place: tuple[Figures, ServiceState, str, str]) -> tuple[object, ...]:
+def _with_existing(owned: Iterable[_Place], queues: Iterable[Figures]) -> Iterator[_Place]:
+    """A service that consumes somebody else's queue has one of its own, which is named after it."""
+    by_label = {label_of(each.name): each for each in queues}
+    for queue, service, kind, label in owned:
+        existing = by_label.get(label) if kind == "requeued" else None
+        if existing:
+            yield existing, service, "existing", existing.name
+        yield queue, service, kind, existing.name if existing else label
+
+
+def _order(place: _Place) -> tuple[object, ...]:
     """Requests come first, and a subscription's partitions after it by number."""
     _, _, kind, label = place
     name, _, number = label.rpartition(".") if kind == "partition" else (label, "", "")

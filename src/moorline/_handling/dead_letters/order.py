@@ -24,6 +24,7 @@ class Held:
     receiver: Receiver
     tag: int
     offset: int  # of the message, in the reader's file
+    size: int
 
 
 @dataclass(eq=False, slots=True)

@@ -10,15 +10,12 @@ that is confirmed. A copy carries its position, so a rewrite can stop anywhere.
 
 import asyncio
 import logging
-import pickle
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from contextlib import asynccontextmanager, suppress
 from itertools import starmap
 from tempfile import SpooledTemporaryFile
 from typing import IO
-
-from msgspec.structs import astuple
 
 from moorline._broker.lock import locked
 from moorline._broker.outgoing import Destination
@@ -29,6 +26,7 @@ from moorline._handling.dead_letters import letter
 from moorline._handling.dead_letters.order import Entry, Held, Place, arrange, places
 from moorline._handling.dead_letters.progress import Progress, Stage
 from moorline._transport.interface import Connection, Delivery, Fault, Message, QueueState, Receiver
+from moorline._transport.packing import pack, unpack
 
 log = logging.getLogger("moorline")
 
@@ -62,8 +60,9 @@ class Reader:
         self._receivers: dict[Receiver, bool] = {}  # and whether each has acknowledged anything
 
     def message(self, entry: Entry) -> Message:
-        self._file.seek(entry.messages[0].offset)
-        return Message(*pickle.load(self._file))  # nobody else can write the file
+        held = entry.messages[0]
+        self._file.seek(held.offset)
+        return unpack(self._file.read(held.size))
 
     async def remove(self, messages: Iterable[Held]) -> None:
         """Acknowledge them, after cancelling their consumer, which would get later letters.
@@ -207,10 +206,10 @@ class Reader:
 
     def _hold(self, delivery: Delivery) -> None:
         message, readable = delivery.message, delivery.defect is None
-        offset = self._end
-        self._end += self._file.write(pickle.dumps(astuple(message)))
+        offset, size = self._end, self._file.write(pack(message))
+        self._end += size
         id, place = letter.id_of(message), letter.place_of(message)
-        where = delivery.receiver, delivery.tag, offset
+        where = delivery.receiver, delivery.tag, offset, size
         self._held[Held(id, place, delivery.redeliveries, readable, *where)] = None
         self._progress.done += 1
 

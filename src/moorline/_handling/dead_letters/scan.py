@@ -5,7 +5,6 @@ and is gone when the scan is dropped or the process ends. Any thread may query i
 """
 
 import json
-import pickle
 import sqlite3
 import threading
 import weakref
@@ -27,6 +26,7 @@ from moorline._handling.dead_letters.selection import (
     keys_of,
 )
 from moorline._transport.interface import Message
+from moorline._transport.packing import pack, unpack
 
 _SEARCHED = 64 * 1024  # bytes of each body
 
@@ -78,7 +78,7 @@ class Scan:
                 "INSERT INTO letters VALUES (NULL,?,?,?,?,?,?,?,?,?)", row
             ).lastrowid
             database.execute("INSERT INTO texts VALUES (?,?)", (at, _text_of(letter, message)))
-            database.execute("INSERT INTO messages VALUES (?,?)", (at, pickle.dumps(message)))
+            database.execute("INSERT INTO messages VALUES (?,?)", (at, pack(message)))
             self.total += 1
 
     def forget(self, removed: Iterable[Key]) -> None:
@@ -105,8 +105,7 @@ class Scan:
         return [Summary._make((*rest, _time(time))) for *rest, time in rows]
 
     def messages(self, filter: Filter, limit: int) -> list[Message]:
-        # Nobody else can write the database.
-        return [pickle.loads(row[0]) for row in self._rows(_MESSAGES, filter, limit)]
+        return [unpack(row[0]) for row in self._rows(_MESSAGES, filter, limit)]
 
     def letters(self, filter: Filter, limit: int) -> list[DeadLetter]:
         return [read(message, self.service) for message in self.messages(filter, limit)]

@@ -42,7 +42,7 @@ async def _parked(request: web.Request) -> web.Response:
 async def _confirm(request: web.Request) -> web.Response:
     link = _chosen(request)
     status = console_of(request).links[link.name].value
-    return page(request, "link_replay.html", link=link, number=status and status.parked or 0)
+    return page(request, "link_replay.html", link=link, number=(status and status.parked) or 0)
 
 
 async def _replay(request: web.Request) -> web.Response:

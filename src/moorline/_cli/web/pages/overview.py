@@ -63,7 +63,7 @@ def _problems(console: Console) -> Iterator[Problem]:
     elif broker.value:
         yield from problems.of_findings(broker.value.findings)
         yield from _of_doctor(console, "problem")
-        yield from problems.of_services(broker.value)
+        yield from problems.of_services(broker.value, console.links)
     for name, outbox in console.outboxes.items():
         yield from problems.of_outbox(name, outbox.value, outbox.trouble)
     for name, link in console.links.items():

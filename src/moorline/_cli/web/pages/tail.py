@@ -1,4 +1,4 @@
-"""Events as they are published. All who watch one pattern share a watcher, while any of them looks."""
+"""Events as they are published. All who look at one pattern share a watcher."""
 
 import asyncio
 import time
