@@ -108,7 +108,8 @@ def test_the_quickstart_runs_on_a_real_broker(url):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_to_a_page_and_heading(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
-        headings = re.findall(r"^#+ (.*)", (page.parent / (path or page.name)).read_text(), re.M)
+        text = (page.parent / (path or page.name)).read_text(errors="replace")  # or a picture
+        headings = re.findall(r"^#+ (.*)", text, re.M)
         assert anchor in [
             "",
             *(re.sub(r"[.,]", "", heading.lower()).replace(" ", "-") for heading in headings),

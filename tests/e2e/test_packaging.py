@@ -31,7 +31,10 @@ def test_the_quickstart_runs_from_an_installed_copy(source, tmp_path):
     assert "Exit codes" in run(".venv/bin/moorline", "--help", cwd=tmp_path)
     publish = [".venv/bin/moorline", "publish", "e", "--url", "amqp10://localhost/"]
     assert b"[amqp10] extra" in subprocess.run(publish, cwd=tmp_path, capture_output=True).stderr
-    assert list(tmp_path.glob(".venv/**/moorline/py.typed"))
+    console = subprocess.run([".venv/bin/moorline", "console"], cwd=tmp_path, capture_output=True)
+    assert b"[console] extra" in console.stderr
+    for file in ("py.typed", "_cli/web/templates/dead/letter.html", "_cli/web/static/console.js"):
+        assert list(tmp_path.glob(f".venv/**/moorline/{file}"))
 
 
 def test_every_public_name_is_exported_and_every_error_is_in_the_manual():
