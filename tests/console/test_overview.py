@@ -41,7 +41,11 @@ async def test_services_are_found_and_their_problems_come_first(
         await visitor.sees("/map?event=order.paid", "order.* shop ship")
     await bus.publish("order.paid", 1)
     await bus.send(2, queue="legacy.orders")
-    policy = {"pattern": "^moorline.events", "definition": {"max-length": 9}, "apply-to": "queues"}
+    policy = {
+        "pattern": "^moorline.events",
+        "definition": {"expires": 600_000},
+        "apply-to": "queues",
+    }
     cluster.api("PUT", f"policies/{moorline_vhost}/trim", policy)
     visitor = await visit(management=[management_of(cluster)])
     text = await visitor.sees(
@@ -118,7 +122,7 @@ async def test_markup_in_names_patterns_records_and_events_stays_text(
     await bus.publish("e")
     await raw.declare(
         *map(declarations.quorum, queues),
-        bindings=(Binding(queues[-1], "moorline.events", f"pattern:{plain}"),),
+        bindings=(Binding("moorline.events", queues[-1], f"pattern:{plain}"),),
     )
     record = {"rule": {"cron": f"cron:{MARKUP}", "tz": MARKUP}, "through": "2030-01-01T00:00:00Z"}
     await raw.publish("", queues[-2], json.dumps(record).encode(), type="moorline.schedule")

@@ -12,5 +12,5 @@ async def read_record(connection: Connection, service: str, schedule: str) -> wi
         async with receiving(connection, wire.Queues(service, schedule).status.name) as receiver:
             copy = await receiver.get()
             await receiver.close()
-            return copy and wire.record_in(copy.message)
+            return wire.record_in(copy.message) if copy else None
     return None
