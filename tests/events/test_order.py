@@ -1,22 +1,24 @@
 """Events of one key run one at a time and in order, whatever happens to their workers."""
 
 import asyncio
-import operator
 import random
 import sqlite3
 import time
 from collections import defaultdict
 from contextlib import AsyncExitStack
+from operator import itemgetter
 
 import pytest
 
 import moorline
 from moorline._events.topology import EXCHANGE
 from moorline._handling import spool
-from moorline._transport.interface import Fault, Queue
+from moorline._transport.interface import FILLER, Fault, Queue
 from moorline.testing import _virtual, eventually
+from tests.support.logins import operator_fixture  # noqa: F401
 from tests.support.matrix import AMQP10, any_url, sized  # noqa: F401
 from tests.support.ordering import Runs, publish_in_order
+from tests.support.raw import Raw
 from tests.support.simulated import process
 from tests.support.tools import Gate, logged, waiting_dead
 from tests.support.virtual import URL, in_virtual_time
@@ -177,6 +179,80 @@ async def test_a_worker_that_is_cut_off_starts_nothing_once_its_successor_may(ne
 
 
 @in_virtual_time
+async def test_a_worker_gives_up_its_turn_to_a_consumer_that_it_did_not_know_of(net, broker):
+    """As its successor is, after a split between nodes that its connection has outlasted."""
+    runs = Runs()
+    async with moorline.connect(URL) as bus, bus.serve(subscribed(runs.handler(0.1))):
+        await publish_in_order(bus, 100, 1)
+        [holder] = broker._state.queues[QUEUE].consumers
+        async with Raw(URL).connection() as connection:
+            await (await connection.receiver(QUEUE)).consume(lambda _: None, 1)
+            await asyncio.sleep(2)
+            assert holder not in broker._state.queues[QUEUE].consumers
+        await eventually(lambda: runs.has(99), 60)
+
+
+@pytest.mark.parametrize("transport", [pytest.param("rabbitmq", marks=pytest.mark.broker)])
+async def test_a_worker_that_may_not_read_the_queue_says_so_and_lets_another_have_it(
+    bus, connect, operator, caplog
+):
+    service = subscribed((runs := Runs()).handler(0))
+    unfit = await connect(operator.login(".*", ".*", r"^(?!moorline\.events\.s\.h$)"))
+    async with bus.serve(service) as first, unfit.serve(service), (await connect()).serve(service):
+        await first.stop()
+        await publish_in_order(bus, 3, 1)
+        await eventually(lambda: len(runs) == 3 and logged(caplog, "cannot consume queue"))
+
+
+@pytest.mark.parametrize("transport", [pytest.param("rabbitmq", marks=pytest.mark.broker)])
+async def test_a_login_that_cannot_send_a_token_is_refused(connect, operator):
+    bus = await connect(operator.login(".*", r"^moorline\.", ".*"))
+    with pytest.raises(moorline.ConfigError, match=r"amq\.default"):
+        await bus.serve(subscribed(lambda: None)).__aenter__()
+
+
+@in_virtual_time
+async def test_a_leader_that_may_not_declare_its_deleted_queue_makes_way(net, broker):
+    handler = Runs().handler(0)
+    old, new = subscribed(handler), subscribed(handler, partitions=2)
+    async with moorline.connect(URL) as one, moorline.connect(URL) as two:
+        await one.serve(old).__aenter__()
+        await two.serve(new).__aenter__()
+        broker._state.delete(QUEUE)
+        await eventually(lambda: QUEUE in broker._state.queues, 60)
+
+
+@in_virtual_time
+async def test_fillers_that_stopping_workers_left_do_not_keep_the_partitions_in_use(net, broker):
+    runs = Runs()
+    async with moorline.connect(URL) as bus:
+        async with bus.serve(subscribed(runs.handler(0), partitions=3)):
+            pass
+        await Raw(URL).publish("", "moorline.partition.s.h.1", b"", b"", type=FILLER)
+        async with bus.serve(subscribed(runs.handler(0), partitions=2)):
+            await publish_in_order(bus, 4, 2)
+            await eventually(lambda: len(runs) == 4)
+
+
+@in_virtual_time
+async def test_without_declaring_an_old_worker_waits_for_the_partitions_of_a_new_one(net, broker):
+    runs, once = Runs(), moorline.Retry(attempts=1)
+    new = subscribed(Gate().wait, partitions=2, retry=once)
+    async with moorline.connect(URL, declare=False) as old, moorline.connect(URL) as bus:
+        async with bus.serve(new):
+            pass
+        async with old.serve(subscribed(runs.handler(0), retry=once)):
+            async with bus.serve(new, grace=0):
+                old._opened[0].consuming.connection.abort(Fault("so that the new one leads"))
+                await asyncio.sleep(5)
+                await publish_in_order(bus, 5, 1)
+                await asyncio.sleep(5)
+            await bus.publish("e", 5, key="0")
+            await asyncio.sleep(30)
+            assert (len(runs), "still in use" in str(old.health().problems)) == (0, True)
+
+
+@in_virtual_time
 async def test_a_retry_keeps_its_time_and_attempt_through_a_lost_connection(net, broker):
     ran = []
 
@@ -283,7 +359,7 @@ async def async_key(payload): ...
 def test_what_cannot_make_a_key_is_refused(key):
     with pytest.raises(moorline.ConfigError, match="a plain function from the payload"):
         subscribed(print, ordered=key)
-    assert subscribed(lambda: None, ordered=operator.itemgetter("id"))
+    assert subscribed(lambda: None, ordered=itemgetter("id"))
 
 
 @sized("seeds", 4, 60, 600)

@@ -12,7 +12,7 @@ import pytest
 import moorline
 from moorline.testing import eventually
 from tests.support.matrix import sized, slow
-from tests.support.ordering import overtaken
+from tests.support.ordering import Runs, overtaken
 from tests.support.processes import note
 
 service = moorline.Service("s")
@@ -131,3 +131,35 @@ async def test_the_queue_is_handed_over(
     longest = max(b - a for each in times for a, b in itertools.pairwise(each))
     print(f"{fault}, {partitions} partitions: {longest:.1f} s")
     assert list(overtaken([n for n, _ in ran], 4000, 4)) == []
+
+
+@pytest.mark.own_cluster
+@pytest.mark.rabbitmq4
+@pytest.mark.slow
+@pytest.mark.parametrize("partitions", [None, 1])
+async def test_a_worker_does_not_carry_on_beside_its_successor_after_a_short_split(
+    cluster, moorline_vhost, connect, partitions
+):
+    node, *others = cluster.nodes
+    cut_off, bus = [
+        await connect(cluster.url_for(each.address, vhost=moorline_vhost))
+        for each in (node, others[0])
+    ]
+    runs, ordered = Runs(), moorline.Service("s")
+    ordered.on("e", name="h", ordered=True, partitions=partitions)(runs.handler(0.02))
+    async with bus.serve(ordered):  # so that its node leads the queues
+        pass
+    async with cut_off.serve(ordered), bus.serve(ordered):
+        await asyncio.gather(*(bus.publish("e", n, key="0") for n in range(900)))
+        await eventually(lambda: len(runs) > 50)
+        await asyncio.to_thread(cluster.partition, node)
+        names = ",".join(f"'{each.name}'" for each in others)
+        for each, command in (
+            (others[0], f"rpc:multicall([{names}], erlang, disconnect_node, ['{node.name}'])."),
+            (node, f"[erlang:disconnect_node(N) || N <- [{names}]]."),
+        ):
+            await asyncio.to_thread(each.ctl, "eval", command)
+        await eventually(lambda: runs.went_back)
+        await asyncio.to_thread(cluster.heal)
+        await eventually(lambda: runs.has(899), 100)
+    assert runs.faults(900, 1) == []

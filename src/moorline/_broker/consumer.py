@@ -175,6 +175,7 @@ class Consumer:
             lasted = max(0.0, now() - since)
             if isinstance(fault, ConfigError | Refused) and not self._started.is_set():
                 self._refuse(str(fault))
+                self.on_lost()
                 await self._wanted.remove()
                 return
             self._trouble = str(fault) or "the broker does not answer"

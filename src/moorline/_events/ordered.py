@@ -8,6 +8,7 @@ the worker reads far ahead, for other keys to pass.
 import asyncio
 import math
 from collections.abc import Callable, Coroutine, Hashable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -32,7 +33,7 @@ from moorline._handling.sharing import Sharing
 from moorline._handling.spool import Spool
 from moorline._handling.turn import Turn
 from moorline._handling.turns import Turns
-from moorline._transport.interface import Connection, Delivery
+from moorline._transport.interface import Connection, Delivery, Forbidden
 
 #: From each queue. It is the same in every turn, so that each takes all that the last gave back.
 READ_AHEAD = 2048
@@ -69,9 +70,14 @@ class OrderedProcessor(EventProcessor):
         group.starts += (each.wait_started for each in self._turns)
 
     async def prepare(self, connection: Connection) -> None:
-        subscription = self._subscription
-        if self._session.tuning.declare and connection.manages and subscription.foreign is None:
-            await subscription.partitions.replace_others(connection)
+        partitions = self._subscription.partitions
+        if not connection.manages or self._subscription.foreign is not None:
+            return
+        if self._session.tuning.declare:
+            await partitions.replace_others(connection)
+        elif not partitions.count:
+            with suppress(Forbidden):
+                await partitions.check_unused(connection)
 
     def begin(self, source: QueueSpec) -> Turn:
         limits, routes = self._options.limits, self._router and source.queue == self._queue

@@ -20,8 +20,10 @@ from moorline._core.waiting import OPERATION_TIMEOUT
 from moorline._errors import ConfigError
 from moorline._handling.sharing import Members
 from moorline._transport.interface import (
+    FILLER,
     Conflict,
     Connection,
+    Delivery,
     Forbidden,
     NotFound,
     Topology,
@@ -56,13 +58,21 @@ class Partitions:
         async with locked(connection, record := self.members.every.queue, OPERATION_TIMEOUT):
             if await self._is_recorded(connection):
                 return
-            if (await connection.inspect(record)).consumers or await self._is_in_use(connection):
-                raise ConfigError(
-                    f"{self.service}.{self.subscription} has had another number of partitions, "
-                    "which are still in use. To change it: pause its publishers or their relay, "
-                    "let the old workers empty the partitions, stop them all, and start the new"
-                )
+            await self.check_unused(connection)
             await connection.delete(record)
+
+    async def check_unused(self, connection: Connection) -> None:
+        """Raises ``ConfigError`` if the partitions that the broker has are still needed."""
+        with suppress(NotFound):
+            is_in_use = bool((await connection.inspect(self.members.every.queue)).consumers)
+            names = map(self._name, count())
+            while not is_in_use:  # or until there is no next one
+                is_in_use = await _is_in_use(connection, next(names))
+            raise ConfigError(
+                f"{self.service}.{self.subscription} has had another number of partitions, "
+                "which are still in use. To change it: pause its publishers or their relay, "
+                "let the old workers empty the partitions, stop them all, and start the new"
+            )
 
     async def _is_recorded(self, connection: Connection) -> bool:
         """Whether the broker has this number, now if not before."""
@@ -77,27 +87,28 @@ class Partitions:
             pass
         return True
 
-    async def _is_in_use(self, connection: Connection) -> bool:
-        with suppress(NotFound):
-            for queue in map(self._name, count()):
-                if not (
-                    (await connection.inspect(queue)).is_blank
-                    and await _is_empty(connection, queue)
-                ):
-                    return True
-        return False
-
     def _name(self, which: int | str) -> str:
         return f"moorline.partition.{self.service}.{self.subscription}.{which}"
 
 
-async def _is_empty(connection: Connection, queue: str) -> bool:
-    """With a consumer, its answer differs from that of a queue without a leader."""
+async def _is_in_use(connection: Connection, queue: str) -> bool:
+    """Fillers do not count. With a consumer, an empty queue answers unlike one without a leader."""
+    if (state := await connection.inspect(queue)).consumers:
+        return True
+    waiting, events = state.ready, []
+
+    def receive(delivery: Delivery) -> None:
+        if delivery.message.type == FILLER:
+            delivery.receiver.ack(delivery.tag)
+        else:
+            events.append(delivery)
+
     async with receiving(connection, queue) as receiver:
-        await receiver.consume(lambda _: None, 1, exclusive=True)
-        while (state := await connection.inspect(queue)).is_blank:
+        await receiver.consume(receive, 1, exclusive=True)
+        while not events and (state.is_blank or state.ready or receiver.received < waiting):
             await asyncio.sleep(0.01)
-        return not (state.ready or receiver.received)
+            state = await connection.inspect(queue)
+    return bool(events)
 
 
 def partition_of(key: Hashable, count: int) -> int:

@@ -16,7 +16,6 @@ from moorline._broker.consumer import Consumer
 from moorline._broker.queue_spec import QueueSpec
 from moorline._broker.session import Session
 from moorline._core.waiting import at_most
-from moorline._errors import ConfigError
 from moorline._handling.turn import Turn
 from moorline._handling.turns import Holder, Turns
 from moorline._transport import rabbitmq
@@ -45,7 +44,8 @@ class Lead(Turns):
         self._reset()
 
     def _reset(self) -> None:
-        self._tokens: dict[bool, Delivery] = {}  # by whether it is a sign of life
+        self._token: Delivery | None = None
+        self._sign: Delivery | None = None  # of life
         self._leads = self._follows_at_once = False
         self._free_since = math.inf  # when the queue first answered its new leader
         self._leads_since = self._token_at = self._renewed_at = -math.inf
@@ -58,21 +58,25 @@ class Lead(Turns):
             self._consumer.on_lost, self._consumer.resumes = self._lose, self._started.done()
         await self._consumer.wait_started()
         if self._now() > self._token_at + _TOKEN_PERIOD:
-            is_sent, self._token_at = await self._send_filler(self._lead.queue), self._now()
-            if not is_sent and (token := self._tokens.pop(False, None)):
-                token.receiver.requeue(token.tag)
-            if not (is_sent or self._leads):
-                self._token_at = -math.inf
+            await self._add_token()
         if self._leads and not self.held:
             await self._take(connection)
         if self.held and self._now() > self._renewed_at + _RENEWAL:
-            await self._renew()
+            await self._send_sign()
+
+    async def _add_token(self) -> None:
+        is_sent = await self._send_filler(self._lead.queue)
+        if is_sent or self._leads:  # a standby tries again at its next look
+            self._token_at = self._now()
+        if not is_sent and self._token is not None:  # held longer, it would time the consumer out
+            self._token.receiver.requeue(self._token.tag)
+            self._token = None
 
     async def _pause(self) -> None:
         if self._leads and not self.held:
             pause = min(max(_POLL, (self._now() - self._leads_since) / 10), _LONGEST_POLL)
         else:
-            pause = _RENEWAL if self._token_at > -math.inf else _LONGEST_POLL
+            pause = _LONGEST_POLL if self._now() > self._token_at + _TOKEN_PERIOD else _RENEWAL
         before = self._situation()
         async with at_most(pause):
             await self._changed.wait_for(lambda: self._situation() != before)
@@ -83,7 +87,7 @@ class Lead(Turns):
     def leave(self) -> None:
         super().leave()
         if not self.held:
-            self._step_down()
+            self._make_way()
 
     async def _end(self, turn: Turn) -> None:
         await super()._end(turn)
@@ -102,39 +106,36 @@ class Lead(Turns):
         wait += _HELD_BACK * rabbitmq.holds_back(self._source.queue)
         if state.consumers and self._now() < self._free_since + wait:
             return
-        try:
-            await self._holder.prepare(connection)
-        except ConfigError:  # another worker may be fit to
-            self._step_down()
-            raise
+        await self._holder.prepare(connection)
         if self._leads:
             self._free_since = math.inf
-            await self._hold(self._source).consumer.wait_started()
+            await self._hold(self._source, state.consumers).consumer.wait_started()
 
-    async def _renew(self) -> None:
+    async def _send_sign(self) -> None:
         """A leader whose node was thought dead for a moment has been replaced without notice."""
         self._renewed_at = self._now()
         if self._now() > self._unanswered_since + _RECENT / 2:
-            self._step_down()
+            self._make_way()
             raise Fault("the broker has chosen another worker to lead")
         sign = {"expiration": round(_RECENT * 1000), "app_id": _SIGN_OF_LIFE}
-        held = self._tokens.get(True)
-        if await self._send_filler(self._lead.queue, **sign) and self._tokens.get(True) is held:
+        held = self._sign
+        if await self._send_filler(self._lead.queue, **sign) and self._sign is held:
             self._unanswered_since = min(self._unanswered_since, self._now())
 
-    def _step_down(self) -> None:
+    def _make_way(self) -> None:
         if self._consumer is not None and self._consumer.receiver is not None:
             self._consumer.receiver.abandon()
 
     def _receive(self, token: Delivery) -> None:
-        is_sign = token.message.app_id == _SIGN_OF_LIFE
-        if (earlier := self._tokens.get(is_sign)) is not None:
+        if token.message.app_id == _SIGN_OF_LIFE:
+            earlier, self._sign = self._sign, token
+            self._follows_at_once, self._unanswered_since = True, math.inf
+        else:
+            earlier, self._token = self._token, token
+        if earlier is not None:
             earlier.receiver.ack(earlier.tag)
-        self._tokens[is_sign] = token
         if not self._leads:
             self._leads, self._leads_since = True, self._now()
-        if is_sign:
-            self._follows_at_once, self._unanswered_since = True, math.inf
         self._changed.notify()
 
     def _lose(self) -> None:

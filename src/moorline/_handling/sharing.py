@@ -21,6 +21,7 @@ _PERIOD, _LONGEST_PERIOD = 0.2, 2.0  # between looks. The first is for each work
 _UNWANTED = 3  # periods. A partition that has been free for so long is taken beyond a share.
 _SCAN = 4.0  # between looks at the partitions, while nothing seems to change
 _FIRST_DELIVERY = 2.0
+_OVERCOUNTED = 300.0  # for so long it keeps partitions that nobody else took
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,9 +40,10 @@ class Sharing(Turns):
         self._members = members
         self._leases: dict[str, Consumer] = {}
         self._workers = 1
-        self._is_overcounted = False  # as the workers of a node that is down are
+        self._overcounted_until = -math.inf  # as the workers of a node that is down are
         self._free_since: dict[str, float] = {}
-        self._scanned_at = -math.inf
+        self._scanned_at = self._changed_at = -math.inf
+        self._last: Share | None = None
 
     @property
     def _period(self) -> float:
@@ -57,6 +59,9 @@ class Sharing(Turns):
     async def _withdraw(self) -> None:
         await asyncio.gather(*(each.close() for each in self._leases.values()))
 
+    def _make_way(self) -> None:
+        """The others take what it leaves free."""
+
     async def _look(self, connection: Connection) -> None:
         for turn in self._open:  # it had messages, so another that came at once is the active one
             consumer = turn.consumer
@@ -65,12 +70,16 @@ class Sharing(Turns):
                 self._give_up(turn)
         before, share = self._workers, await self._share(connection)
         if share.workers != before:
-            self._is_overcounted, self._scanned_at = False, -math.inf
-        if share.room < 0 and not self._is_overcounted:
+            self._overcounted_until = self._scanned_at = -math.inf
+        if share != self._last:
+            self._last, self._changed_at = share, self._now()
+        if share.room < 0 and self._now() > self._overcounted_until:
             # A partition waits for its running jobs, so those with slow ones stay.
             for turn in sorted(self._open, key=self._holder.busy_since)[share.room :]:
                 self._give_up(turn)
-        if share.room > 0 or self._free_since or self._now() > self._scanned_at + _SCAN:
+        # Where the partitions do not divide evenly, some workers have room for good.
+        expects = share.is_short or (share.room > 0 and self._now() < self._changed_at + _SCAN)
+        if expects or self._free_since or self._now() > self._scanned_at + _SCAN:
             await self._take(connection, max(0, share.room))
         await self._count_in(self._members.short, replace(share, held=len(self._open)).is_short)
 
@@ -96,11 +105,12 @@ class Sharing(Turns):
         free, now = await self._free(connection), self._now()
         since = {each.queue: self._free_since.get(each.queue, now) for each in free}
         unwanted = [e for e in free[room:] if now > since[e.queue] + _UNWANTED * self._period]
-        self._is_overcounted |= bool(unwanted)
+        if unwanted:
+            self._overcounted_until = now + _OVERCOUNTED
         turns = [self._hold(each) for each in (*free[:room], *unwanted)]
         self._free_since = {queue: at for queue, at in since.items() if queue not in self.held}
-        self._scanned_at = now
         await asyncio.gather(*(each.consumer.wait_started() for each in turns))
+        self._scanned_at = now
 
     async def _free(self, connection: Connection) -> list[QueueSpec]:
         others = [each for each in self._sources if each.queue not in self.held]

@@ -5,7 +5,9 @@ back all that it held at once, in order and ahead of the rest.
 
 The broker may have done that already, unknown to a worker that is cut off. So a turn is a lease:
 the worker starts work only within ``lease`` seconds of asking the broker, and a successor that gets
-messages which somebody has held waits that long before it starts.
+messages which somebody has held waits that long before it starts. After a short split between
+nodes the broker answers again, and tells nobody. So a worker that finds a consumer more than it
+knows of gives up its turn.
 
 Every hand-over raises the delivery count of all that was held, so that cannot show what kills
 workers. But such a message is soon among the first to start. So a tally counts the turns in a row
@@ -44,6 +46,8 @@ class Turn:
     ) -> None:
         self.is_open = True  # it takes and starts work
         self.has_ended = False
+        self.others = 0  # the consumers that the queue counts beside it
+        self.on_rival: Callable[[], None] = self.abandon  # there is one more
         self.on_closed: Callable[[], None] = lambda: None  # also told when it ends
         self.on_ended: Callable[[], None] = lambda: None
         self._session, self._spool, self._deliver = session, spool, deliver
@@ -59,7 +63,7 @@ class Turn:
         self._has_received = False
         self._inherited: list[Delivery] | None = None  # until its predecessor's lease is over
         self.consumer = session.consume(source, self._receive, prefetch, consumer_timeout)
-        self.consumer.on_lost = self._end
+        self.consumer.on_lost = self._let_go
 
     @property
     def receiver(self) -> Receiver | None:
@@ -103,20 +107,20 @@ class Turn:
         try:
             await settled()
             await self.consumer.close()
-            self._end()
+            self._let_go()
             if self._taking_over is not None:
                 await asyncio.wait([self._taking_over], timeout=CLOSE_TIMEOUT)
         finally:
-            self._end()
+            self._let_go()
             await self.consumer.close()
 
     def abandon(self) -> None:
         """At once, with what is running left unsettled."""
         if self.is_open:
             self._session.supervisor.start("end of a turn", self.consumer.close)
-        self._end()
+        self._let_go()
 
-    def _end(self) -> None:
+    def _let_go(self) -> None:
         if not self.has_ended:
             if self.receiver is not None:
                 self.receiver.abandon()
@@ -153,7 +157,9 @@ class Turn:
             await tally.add()
         async with at_most(at - self._now()):
             await self._changed.wait_for(lambda: not self.is_open)
-        self._awaited = min(self._slots, len(self._inherited or ()))
+        self._awaited = min(
+            self._slots, sum(bool(each.redeliveries) for each in self._inherited or ())
+        )
         try:
             self._deliver_inherited()
         except BaseException:  # none may be skipped
@@ -177,10 +183,12 @@ class Turn:
     async def _renew(self) -> None:
         while self.is_open:
             asked_at, state = self._now(), await self.consumer.inspect()
-            if state is not None and state.consumers:
-                self._asked_at = asked_at
+            if state is not None and state.consumers > self.others + 1:
+                self.on_rival()
+            elif state is not None and state.consumers:
+                self._asked_at, self.others = asked_at, state.consumers - 1
                 break
-            if state is not None and state.ready and self._asked_at > -math.inf:
+            elif state is not None and state.ready and self._asked_at > -math.inf:
                 self.abandon()  # the queue has forgotten it
             await asyncio.sleep(_PAUSE)
         self._asking = None

@@ -20,7 +20,7 @@ from moorline._broker.outgoing import Destination
 from moorline._broker.queue_spec import QueueSpec
 from moorline._broker.session import Session
 from moorline._core.waiting import CLOSE_TIMEOUT, OPERATION_TIMEOUT, Condition
-from moorline._errors import ConfigError, MoorlineError, NotSentTimeout
+from moorline._errors import ConfigError, MoorlineError, NotSent, NotSentTimeout, OutcomeUnknown
 from moorline._handling.turn import Turn
 from moorline._transport.interface import (
     FILLER,
@@ -109,6 +109,10 @@ class Turns(ABC):
     async def _withdraw(self) -> None:
         """From the helper queues."""
 
+    @abstractmethod
+    def _make_way(self) -> None:
+        """It has been refused, and another worker may be fit."""
+
     def _standing_by(self) -> list[str]:
         return [] if self._task.done() or self.trouble else [each.queue for each in self._sources]
 
@@ -130,6 +134,7 @@ class Turns(ABC):
                 if why != self.trouble:
                     log.error("%s; retrying", why)
                 self.trouble = why
+                self._make_way()
             except (Fault, MoorlineError, TimeoutError) as error:  # its connector says so too
                 log.debug("no turn on %r: %r", self._sources[0].queue, error)
                 is_declared = is_declared and not isinstance(error, NotFound)
@@ -148,8 +153,9 @@ class Turns(ABC):
             async with asyncio.timeout(OPERATION_TIMEOUT):
                 await self._session.consuming.declare(connection, source.topology)
 
-    def _hold(self, source: QueueSpec) -> Turn:
+    def _hold(self, source: QueueSpec, others: int = 0) -> Turn:
         turn = self.held[source.queue] = self._holder.begin(source)
+        turn.others, turn.on_rival = others, partial(self._give_up, turn)
         turn.consumer.resumes = self._started.done()
         turn.on_ended = partial(self._forget, source.queue)
         return turn
@@ -179,7 +185,8 @@ class Turns(ABC):
         return state
 
     async def _send_filler(self, queue: str, **properties: Any) -> bool:
-        with suppress(MoorlineError):
+        """Whether it was confirmed. Raises ``ConfigError`` if the login may not."""
+        with suppress(NotSent, OutcomeUnknown):
             filler = Message("", queue, b"", type=FILLER, **properties)
             await self._session.send(_FILLERS, filler, CLOSE_TIMEOUT)
             return True
