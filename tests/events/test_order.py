@@ -192,6 +192,21 @@ async def test_a_worker_gives_up_its_turn_to_a_consumer_that_it_did_not_know_of(
         await eventually(lambda: runs.has(99), 60)
 
 
+@in_virtual_time
+async def test_a_worker_that_is_no_longer_a_partitions_active_consumer_starts_no_more(net, broker):
+    runs, partition = Runs(), "moorline.partition.s.h.0"
+    service = subscribed(runs.handler(0.1), partitions=1)
+    async with moorline.connect(URL) as bus, bus.serve(service), Raw(URL).connection() as other:
+        await publish_in_order(bus, 100, 1)
+        await (await other.receiver(partition)).consume(lambda _: None, 1000)
+        consumers = broker._state.queues[partition].consumers
+        consumers.append(consumers.pop(0))
+        await asyncio.sleep(2.5)
+        before = len(runs)
+        await asyncio.sleep(5)
+        assert len(runs) == before < 100
+
+
 @pytest.mark.parametrize("transport", [pytest.param("rabbitmq", marks=pytest.mark.broker)])
 async def test_a_worker_that_may_not_read_the_queue_says_so_and_lets_another_have_it(
     bus, connect, operator, caplog
@@ -205,10 +220,11 @@ async def test_a_worker_that_may_not_read_the_queue_says_so_and_lets_another_hav
 
 
 @pytest.mark.parametrize("transport", [pytest.param("rabbitmq", marks=pytest.mark.broker)])
-async def test_a_login_that_cannot_send_a_token_is_refused(connect, operator):
-    bus = await connect(operator.login(".*", r"^moorline\.", ".*"))
-    with pytest.raises(moorline.ConfigError, match=r"amq\.default"):
-        await bus.serve(subscribed(lambda: None)).__aenter__()
+async def test_a_login_that_cannot_send_a_token_is_refused(bus, connect, operator):
+    async with bus.serve(service := subscribed(lambda: None, retry=moorline.Retry(attempts=1))):
+        unfit = await connect(operator.login("^$", "^$", ".*"), declare=False)
+        with pytest.raises(moorline.ConfigError, match=r"amq\.default"):
+            await unfit.serve(service).__aenter__()
 
 
 @in_virtual_time

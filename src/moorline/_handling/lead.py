@@ -16,7 +16,7 @@ from moorline._broker.consumer import Consumer
 from moorline._broker.queue_spec import QueueSpec
 from moorline._broker.session import Session
 from moorline._core.waiting import at_most
-from moorline._handling.turn import Turn
+from moorline._handling.turn import Turn, send_filler
 from moorline._handling.turns import Holder, Turns
 from moorline._transport import rabbitmq
 from moorline._transport.interface import Connection, Delivery, Fault, Topology
@@ -65,7 +65,7 @@ class Lead(Turns):
             await self._send_sign()
 
     async def _add_token(self) -> None:
-        is_sent = await self._send_filler(self._lead.queue)
+        is_sent = await send_filler(self._session, self._lead.queue)
         if is_sent or self._leads:  # a standby tries again at its next look
             self._token_at = self._now()
         if not is_sent and self._token is not None:  # held longer, it would time the consumer out
@@ -119,7 +119,7 @@ class Lead(Turns):
             raise Fault("the broker has chosen another worker to lead")
         sign = {"expiration": round(_RECENT * 1000), "app_id": _SIGN_OF_LIFE}
         held = self._sign
-        if await self._send_filler(self._lead.queue, **sign) and self._sign is held:
+        if await send_filler(self._session, self._lead.queue, **sign) and self._sign is held:
             self._unanswered_since = min(self._unanswered_since, self._now())
 
     def _make_way(self) -> None:

@@ -7,7 +7,7 @@ The broker may have done that already, unknown to a worker that is cut off. So a
 the worker starts work only within ``lease`` seconds of asking the broker, and a successor that gets
 messages which somebody has held waits that long before it starts. After a short split between
 nodes the broker answers again, and tells nobody. So a worker that finds a consumer more than it
-knows of gives up its turn.
+knows of, or is no longer the one that gets deliveries, gives up its turn.
 
 Every hand-over raises the delivery count of all that was held, so that cannot show what kills
 workers. But such a message is soon among the first to start. So a tally counts the turns in a row
@@ -17,17 +17,21 @@ that did not outlive their first jobs, and after two of those the first jobs are
 import asyncio
 import math
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from moorline._broker import hooks
+from moorline._broker.outgoing import Destination
 from moorline._broker.queue_spec import QueueSpec
 from moorline._broker.session import Session
 from moorline._core.waiting import CLOSE_TIMEOUT, Condition, at_most
+from moorline._errors import ConfigError, NotSent, OutcomeUnknown
 from moorline._handling.spool import Spool
 from moorline._handling.tally import Tally
-from moorline._transport.interface import FILLER, Delivery, Receiver
+from moorline._transport.interface import FILLER, Delivery, Message, QueueState, Receiver
 
+_FILLERS = Destination("fillers of ordered queues", retry_returned=None, retry_rejected=None)
 _PAUSE = 0.05  # between questions that the queue does not answer
 _DEATHS = 2
 _HAND_OVERS = 10  # which count as that many deaths, where there can be no tally
@@ -47,7 +51,7 @@ class Turn:
         self.is_open = True  # it takes and starts work
         self.has_ended = False
         self.others = 0  # the consumers that the queue counts beside it
-        self.on_rival: Callable[[], None] = self.abandon  # there is one more
+        self.on_replaced: Callable[[], None] = self.abandon
         self.on_closed: Callable[[], None] = lambda: None  # also told when it ends
         self.on_ended: Callable[[], None] = lambda: None
         self._session, self._spool, self._deliver = session, spool, deliver
@@ -60,7 +64,8 @@ class Turn:
         self._awaited = 0  # how many of those
         self._is_suspect = False
         self._taking_over: asyncio.Task[None] | None = None
-        self._has_received = False
+        self._has_received = False  # other than fillers
+        self._received_at = -math.inf
         self._inherited: list[Delivery] | None = None  # until its predecessor's lease is over
         self.consumer = session.consume(source, self._receive, prefetch, consumer_timeout)
         self.consumer.on_lost = self._let_go
@@ -131,6 +136,9 @@ class Turn:
             self.close()
 
     def _receive(self, delivery: Delivery) -> None:
+        self._received_at = self._now()
+        if self._asking is not None:
+            self._changed.notify()
         if delivery.message.type == FILLER:
             delivery.receiver.ack(delivery.tag)
             return
@@ -183,13 +191,42 @@ class Turn:
     async def _renew(self) -> None:
         while self.is_open:
             asked_at, state = self._now(), await self.consumer.inspect()
-            if state is not None and state.consumers > self.others + 1:
-                self.on_rival()
-            elif state is not None and state.consumers:
-                self._asked_at, self.others = asked_at, state.consumers - 1
-                break
+            if state is not None and state.consumers:
+                if (active_at := await self._last_active(state, asked_at)) is not None:
+                    self._asked_at = active_at
+                    break
+                self.on_replaced()
             elif state is not None and state.ready and self._asked_at > -math.inf:
                 self.abandon()  # the queue has forgotten it
             await asyncio.sleep(_PAUSE)
         self._asking = None
         self._changed.notify()
+
+    async def _last_active(self, state: QueueState, asked_at: float) -> float | None:
+        """When it was still the queue's consumer, or None if it has been replaced.
+
+        A queue counts only its single active consumer, so there it takes a delivery to tell.
+        """
+        source, receiver, before = self.consumer.source, self.receiver, self._received_at
+        if state.consumers > self.others + 1:
+            return None
+        self.others = state.consumers - 1
+        if not (source.is_single_active and receiver and receiver.room):
+            return asked_at
+        if before > asked_at - self._lease / 4:
+            return min(before, asked_at)
+        with suppress(ConfigError):
+            if state.ready or await send_filler(self._session, source.queue):
+                async with at_most(self._lease):
+                    await self._changed.wait_for(lambda: self._received_at > before)
+                return asked_at if self._received_at > before else None
+        return asked_at  # as in an alarm, which is not to stop the work
+
+
+async def send_filler(session: Session, queue: str, **properties: Any) -> bool:
+    """Whether it was confirmed. Raises ``ConfigError`` if the login may not."""
+    with suppress(NotSent, OutcomeUnknown):
+        filler = Message("", queue, b"", type=FILLER, **properties)
+        await session.send(_FILLERS, filler, CLOSE_TIMEOUT)
+        return True
+    return False

@@ -10,31 +10,25 @@ import logging
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import partial
-from typing import Any, Protocol
+from typing import Protocol
 
 from moorline._broker import supervisor
 from moorline._broker.backoff import Backoff
-from moorline._broker.outgoing import Destination
 from moorline._broker.queue_spec import QueueSpec
 from moorline._broker.session import Session
 from moorline._core.waiting import CLOSE_TIMEOUT, OPERATION_TIMEOUT, Condition
-from moorline._errors import ConfigError, MoorlineError, NotSent, NotSentTimeout, OutcomeUnknown
-from moorline._handling.turn import Turn
+from moorline._errors import ConfigError, MoorlineError, NotSentTimeout
+from moorline._handling.turn import Turn, send_filler
 from moorline._transport.interface import (
-    FILLER,
     Connection,
     Fault,
-    Message,
     NotFound,
     QueueState,
     Refused,
 )
 
 log = logging.getLogger("moorline")
-
-_FILLERS = Destination("fillers of ordered queues", retry_returned=None, retry_rejected=None)
 
 
 class Holder(Protocol):
@@ -155,7 +149,7 @@ class Turns(ABC):
 
     def _hold(self, source: QueueSpec, others: int = 0) -> Turn:
         turn = self.held[source.queue] = self._holder.begin(source)
-        turn.others, turn.on_rival = others, partial(self._give_up, turn)
+        turn.others, turn.on_replaced = others, partial(self._give_up, turn)
         turn.consumer.resumes = self._started.done()
         turn.on_ended = partial(self._forget, source.queue)
         return turn
@@ -180,14 +174,6 @@ class Turns(ABC):
         filled_at = self._filled_at.get(source.queue, -math.inf)
         if state.is_blank and not source.is_foreign and self._now() > filled_at + CLOSE_TIMEOUT:
             self._filled_at[source.queue] = self._now()
-            await self._send_filler(source.queue)
+            await send_filler(self._session, source.queue)
             state = await connection.inspect(source.queue)
         return state
-
-    async def _send_filler(self, queue: str, **properties: Any) -> bool:
-        """Whether it was confirmed. Raises ``ConfigError`` if the login may not."""
-        with suppress(NotSent, OutcomeUnknown):
-            filler = Message("", queue, b"", type=FILLER, **properties)
-            await self._session.send(_FILLERS, filler, CLOSE_TIMEOUT)
-            return True
-        return False
