@@ -157,14 +157,31 @@ async def test_a_purge_takes_what_its_confirmation_counted_once_and_is_logged(
     confirmation = await visitor.get("/dead/confirm?service=s&action=purge")
     await bury(raw, letter("late", "E"))
     assert "Purged 2 dead letters" in await visitor.submit(confirmation)
-    assert "now holds 1" in await visitor.get("/dead?service=s")
-    await visitor.read_again()
+    assert "1 letter in 1 group" in await visitor.get("/dead?service=s")
     assert "counted again" in await visitor.submit(confirmation)
     assert await left(bus) == ["late"]
     assert [each.getMessage() for each in caplog.records if each.name == "moorline.console"] == [
         "127.0.0.1: purge of 2 dead letters of 's': started, for all",
         "127.0.0.1: purge of 2 dead letters of 's': 2 done",
     ]
+
+
+async def test_a_purge_spares_a_letter_that_is_like_one_that_it_counted(bus, raw, visit):
+    await bury(raw, letter("a", "E", dead_at=1000))
+    visitor = await visit()
+    confirmation = await visitor.get("/dead/confirm?service=s&action=purge")
+    await bus.dead_letters("s").purge()
+    await bury(raw, letter("a", "E", dead_at=2000))
+    assert "Purged 0 of 1" in await visitor.submit(confirmation)
+    assert await left(bus) == ["a"]
+
+
+async def test_a_password_in_a_letter_is_left_out(raw, visit):
+    text = "cannot reach postgresql://app:s@cret@db/shop"
+    await bury(raw, letter("a", text, text.encode(), traceback=text, headers={"h": text}))
+    visitor = await visit()
+    for path in ("/?", "/letters?", "/letter?id=a&", "/confirm?action=purge&"):
+        assert "cret" not in await visitor.get(f"/dead{path}service=s")
 
 
 async def test_a_confirmation_is_asked_again_if_somebody_has_read_since(bus, raw, visit):
@@ -183,14 +200,16 @@ async def test_a_scan_is_replaced_once_it_is_of_age_and_the_queue_has_changed(
     await bury(raw, letter("a", "E"))
     visitor = await visit()
     await visitor.get("/dead?service=s")
+    await bury(raw, letter("b", "E"))
+    assert "now holds 2" in await visitor.get("/dead/letters?service=s")
     for name in ("_YOUNG", "_IDLE_PER_SCAN"):
         monkeypatch.setattr(f"moorline._cli.web.scans.{name}", 0)
-    await visitor.get("/dead?service=s")
-    await bury(raw, letter("b", "E"))
-    assert ("2 letters in 1 group" in await visitor.get("/dead?service=s"), readings) == (
-        True,
-        [1, 1],
-    )
+    for _ in range(2):
+        assert "2 letters in 1 group" in await visitor.get("/dead?service=s")
+    assert readings == [1, 1]
+    monkeypatch.setattr("moorline._cli.web.scans._OLD", 0)
+    await visitor.get("/dead/letters?service=s")
+    assert len(readings) > 2
 
 
 async def test_a_replay_warns_of_casts_that_may_have_run_and_tells_what_stayed(bus, raw, visit):

@@ -80,6 +80,9 @@ async def test_every_address_but_the_style_is_refused_without_the_token(start_co
         ((), "192.0.2.1", 421),
         ((), "[", 421),
         (["Console.example"], "console.EXAMPLE:443", 200),
+        (["console.example:8672"], "console.example:8672", 200),
+        (["https://console.example/"], "console.example", 200),
+        (["2001:DB8::1"], "[2001:db8::1]:8672", 200),
     ],
 )
 async def test_only_loopback_and_allowed_host_names_are_answered(visit, names, host, status):
@@ -141,7 +144,7 @@ async def test_what_cannot_be_reached_is_named_without_its_password_and_has_no_z
         await visitor.sees(
             "/", "The broker cannot be reached", "/shop cannot be read", "link l cannot be read"
         )
-        pages = [await visitor.read(path) for path in (*PAGES, "/links/parked?link=l")]
+        pages = [await visitor.read(path) for path in PAGES]
     for text in pages:
         assert "Broker unreachable" in text
         assert not re.search(r"hunter2|\s0\s(?!s\b)", text), text

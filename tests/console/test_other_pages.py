@@ -7,6 +7,7 @@ from playwright.async_api import expect
 
 import moorline
 from moorline._cli.web.pages import tail
+from moorline._cli.web.render import url as url_for
 from moorline.outbox import Outbox
 from moorline.testing import MemoryBroker, eventually
 from tests.support.console import MARKUP, PAGES, at, shows
@@ -45,27 +46,38 @@ async def test_a_parked_event_is_read_and_sent_again(
     outbox.close()
 
 
+@on_database("sqlite")
+async def test_sending_all_again_is_confirmed_again_if_more_were_parked(connect, db_url, visit):
+    outbox = Outbox(db_url)
+    visitor = await visit(outboxes=[outbox])
+    async with (await connect(max_message_size=4096)).relay(outbox):
+        confirmation = await visitor.get(url_for("/outboxes/retry", outbox=db_url, all=1))
+        outbox.add("e", "x" * 5000)
+        await eventually(outbox.parked)
+    assert "Send 1 parked event again?" in (again := await visitor.submit(confirmation))
+    assert "Queued 1 event again" in await visitor.submit(again)
+    outbox.close()
+
+
 async def test_a_links_state_backlog_and_parked_messages_are_shown_and_replayed(
-    raw, url, visit, caplog
+    raw, url, start_console, visit, caplog
 ):
     caplog.set_level(logging.INFO, "moorline.console")
     link = between(url, (far := MemoryBroker("far-from-the-console")).url)
     await raw.declare(exchanges=(X,))
-    visitor = await visit(links=[link])
+    visitor = await visit(await start_console(far.url, links=[link]))
     async with running(link):
-        await raw.publish("x", "<i id=injected>", b"{}")
+        await raw.publish("x", "k", b"{}")
         text = await visitor.sees("/", "The link l has 1 parked message")
         assert "dead letter" not in text
-        await visitor.sees("/links/parked?link=l", "<i id=injected>")
-        assert "<i id" not in await visitor.get("/links/parked?link=l")
+        await visitor.sees("/dead/letters?service=link.l", "1 letter")
         far.add_queue("sink", "x")
-        confirmation = await visitor.get("/links/replay?link=l")
-        assert "Replay 1 parked message?" in confirmation
-        assert "Replayed 1 message" in await visitor.submit(confirmation)
+        confirmation = await visitor.get("/dead/confirm?service=link.l&action=replay")
+        assert "Replayed 1 dead letter" in await visitor.submit(confirmation)
         await eventually(lambda: far._state.queues["sink"].ready)
     await raw.publish("x", "k", b"{}")
     await visitor.sees("/links", "The link l has no runner", "1 message is waiting")
-    assert changes(caplog)[-1] == "127.0.0.1: replayed 1 parked message of the link l"
+    assert changes(caplog)[-1] == "127.0.0.1: replay of 1 dead letter of 'link.l': 1 done"
     far.discard()
 
 

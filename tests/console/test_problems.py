@@ -15,13 +15,13 @@ from moorline._cli.web.snapshot import arrange
 OURS = declarations.quorum("q").arguments
 
 
-def problems_after(backlogs, consumers=1, rate=5.0):
+def problems_after(backlogs, consumers=1, rate=5.0, held=0):
     """With a sample every 5 s."""
     histories = {}
     for n, ready in enumerate(backlogs):
         queues = [
             Figures("moorline.workers.s", OURS, 0, 0, 1),
-            Figures("moorline.events.s.h", OURS, ready, 0, consumers, rate),
+            Figures("moorline.events.s.h", OURS, ready, held, consumers, rate),
         ]
         snapshot = arrange(Listing(queues, ()), (), histories, 1e9 + 5 * n)
     return [each.text for each in problems.of_services(snapshot, ())]
@@ -36,6 +36,11 @@ def problems_after(backlogs, consumers=1, rate=5.0):
             [7] * 5,
             {"consumers": 0},
             "s: no worker consumes the queue of h, which has 7 messages waiting",
+        ),
+        (
+            [0] * 30,
+            {"rate": 0, "held": 9},
+            "s: the queue of h has not moved for 2\N{NO-BREAK SPACE}min",
         ),
         ([7] * 2, {"consumers": 0}, None),  # a restart
         ([0] * 25 + [900] * 5, {}, None),  # one burst

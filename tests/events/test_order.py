@@ -199,8 +199,7 @@ async def test_a_worker_that_is_no_longer_a_partitions_active_consumer_starts_no
     async with moorline.connect(URL) as bus, bus.serve(service), Raw(URL).connection() as other:
         await publish_in_order(bus, 100, 1)
         await (await other.receiver(partition)).consume(lambda _: None, 1000)
-        consumers = broker._state.queues[partition].consumers
-        consumers.append(consumers.pop(0))
+        broker._state.queues[partition].consumers.rotate(1)
         await asyncio.sleep(2.5)
         before = len(runs)
         await asyncio.sleep(5)

@@ -10,7 +10,7 @@ from datetime import UTC, datetime
 from moorline._broker.session import Session
 from moorline._core.waiting import OPERATION_TIMEOUT
 from moorline._errors import MoorlineError
-from moorline._handling.dead_letters import DeadLetter, DeadLetters
+from moorline._handling.dead_letters import DeadLetters
 from moorline._handling.dead_letters.progress import Progress
 from moorline._transport.interface import Connection
 from moorline.links._config import End, Link
@@ -105,14 +105,10 @@ async def replay(link: Link) -> int:
     return len(replayed)
 
 
-async def parked(link: Link, limit: int) -> list[DeadLetter]:
-    """The oldest of its parked messages."""
-    queues = Queues(link)
+@asynccontextmanager
+async def parked(link: Link) -> AsyncIterator[DeadLetters]:
     async with _session(link, "upstream") as session:
-        async with session.borrow() as connection:
-            if not await queues.count_parked(session, connection):
-                return []
-        return await DeadLetters(session, queues.parking_name).list(limit)
+        yield DeadLetters(session, Queues(link).parking_name)
 
 
 async def _watch_record(

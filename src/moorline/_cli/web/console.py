@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -20,10 +21,12 @@ from moorline._cli.web.sampler import Sampler
 from moorline._cli.web.snapshot import Snapshot, arrange
 from moorline._errors import MoorlineError
 from moorline._handling import presence
+from moorline._handling.dead_letters import DeadLetters
 from moorline._handling.service import Service
 from moorline._threads.detached import Detached
 from moorline._transport.interface import Topology
 from moorline.links import Link
+from moorline.links._inspection import parked
 
 if TYPE_CHECKING:
     from moorline.outbox import Outbox
@@ -84,14 +87,30 @@ class Console:
         """Why the broker cannot be reached, if it cannot."""
         return self.session.consuming.trouble
 
+    @property
+    def why_stale(self) -> str | None:
+        """Why the broker's figures are old or missing, once a sample has been tried."""
+        return (self.broker_trouble or self.broker.trouble) if self.broker.has_tried else None
+
+    def dead_letters(self, service: str) -> AbstractAsyncContextManager[DeadLetters]:
+        """A link's are on its upstream broker."""
+        for link in self.subjects.links:
+            if service == f"link.{link.name}":
+                return parked(link)
+        return nullcontext(self.bus.dead_letters(service))
+
     def dead_count(self, service: str) -> int | None:
         """As of the last sample. None if that is not known."""
         found = self.broker.value
-        return None if found is None or self.broker.trouble else found.dead.get(service, 0)
+        if found is None or self.why_stale:
+            return None
+        return next((s.dead for s in found.services if s.name == service), found.dead.get(service))
 
     def sample_soon(self) -> None:
         """After a change, so that the other pages show it."""
         self.broker.hurry()
+        for each in self.links.values():
+            each.hurry()
 
     def open(self) -> None:
         self.session.consuming.start()

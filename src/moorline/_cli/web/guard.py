@@ -10,6 +10,8 @@ from urllib.parse import urlsplit
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
+from moorline._errors import ConfigError
+
 HEADERS = {
     "Content-Security-Policy": (
         "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
@@ -27,7 +29,7 @@ _LOOPBACK = "localhost", "127.0.0.1", "::1"
 class Guard:
     def __init__(self, token: str, address: str, names: Iterable[str], read_only: bool) -> None:
         self._digest = _digest(token)
-        self._names = {each.lower().strip("[]") for each in (*_LOOPBACK, address, *names)}
+        self._names = {*_LOOPBACK, address.lower(), *map(_host_of, names)}
         self._on_every_address = is_every_address(address)
         self._read_only = read_only
         # A host's ports share their cookies, and two consoles must not replace each other's.
@@ -84,6 +86,16 @@ class Guard:
 
 def is_every_address(address: str) -> bool:
     return address in ("", "0.0.0.0", "::")
+
+
+def _host_of(name: str) -> str:
+    """As it may be typed: with a port, or as a whole URL."""
+    with suppress(ValueError):
+        return str(ipaddress.ip_address(name))
+    with suppress(ValueError):
+        if host := urlsplit(name if "//" in name else f"//{name}").hostname:
+            return host
+    raise ConfigError(f"--allow-host takes a host name, not {name!r}")
 
 
 def _is_from_our_page(request: web.Request) -> bool:

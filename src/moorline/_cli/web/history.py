@@ -1,4 +1,7 @@
-"""A queue's last hour, and what that says of it. No I/O."""
+"""A queue's last hour, and what that says of it. No I/O.
+
+Its backlog includes what workers hold, since an ordered subscription reads thousands ahead.
+"""
 
 from collections import deque
 from itertools import pairwise
@@ -26,18 +29,18 @@ class History:
         points, is_continuous, self._now = self._points, now - self._now < _GAP, now
         if not points:
             points.extend(each for each in queue.past if each[0] < now)
-        if queue.ready is not None:
+        if queue.total is not None:
             if len(points) > 1 and points[-1][0] - points[-2][0] < _STEP:
                 points.pop()
-            points.append((now, queue.ready))
+            points.append((now, queue.total))
         while points and points[0][0] < now - HOUR:
             points.popleft()
 
-        def since(before: float | None, holds: bool) -> float | None:
-            return (is_continuous and before) or now if queue.ready and holds else None
+        def since(before: float | None, holds: object) -> float | None:
+            return (is_continuous and before) or now if holds else None
 
-        self._unconsumed_since = since(self._unconsumed_since, queue.consumers == 0)
-        self._still_since = since(self._still_since, queue.rate == 0)
+        self._unconsumed_since = since(self._unconsumed_since, queue.ready and queue.consumers == 0)
+        self._still_since = since(self._still_since, queue.total and queue.rate == 0)
 
     @property
     def start(self) -> float:

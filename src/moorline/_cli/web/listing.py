@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import dropwhile
 from typing import Any
 
 from moorline._broker import delays, management, policies
@@ -151,12 +152,13 @@ def _figures(row: Row) -> Figures:
     unknown = Figures(row["name"], dict(row["arguments"]))
     if row.get("messages_ready") is None or row.get("state") in ("down", "minority", "stopped"):
         return unknown
-    samples = row.get("messages_ready_details", {}).get("samples", ())
+    samples = row.get("messages_details", {}).get("samples", ())
+    past = sorted((each["timestamp"] / 1000, each["sample"]) for each in samples)
     return replace(
         unknown,
         ready=row["messages_ready"],
         held=row.get("messages_unacknowledged"),
         consumers=row.get("consumers"),
         rate=dict(row.get("message_stats") or ()).get("ack_details", {}).get("rate", 0.0),
-        past=sorted((each["timestamp"] / 1000, each["sample"]) for each in samples),
+        past=list(dropwhile(lambda each: not each[1], past)),  # zeros from before it existed
     )

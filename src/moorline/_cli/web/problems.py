@@ -14,6 +14,7 @@ if TYPE_CHECKING:
 # An ordered queue has no consumer between two workers' turns, and a restart takes a moment.
 _UNCONSUMED, _STALLED = 15.0, 10.0
 _STILL = 120.0
+_MANY_RETRIES = 20
 
 _OF_OUTBOXES = {
     "no-relay": ("no relay is running", "Start one with moorline relay."),
@@ -84,21 +85,31 @@ def _of_service(service: ServiceState) -> Iterator[Problem]:
 
 
 def _of_queue(service: str, queue: WorkQueue) -> Problem | None:
-    history, waiting = queue.history, count(queue.figures.ready or 0, "message")
-    title = queue.title
-    level: Level = "problem"
+    history, figures, title = queue.history, queue.figures, queue.title
+    backlog = count(figures.total or 0, "message")
+    level: Level = "warning"
     if history.unconsumed_for >= _UNCONSUMED:
-        text = f"no worker consumes the queue of {title}, which has {waiting} waiting"
+        level = "problem"
+        text = f"no worker consumes the queue of {title}, which has {backlog} waiting"
         cure = (
-            "The workers that run have no such handler or server name. Deploy one that has, or "
-            "remove an old subscription with moorline topology prune."
+            f"Start the worker with --server {queue.label}."
+            if queue.kind == "requests" and queue.label
+            else "The workers that run have no such handler. Deploy one that has, or remove an "
+            "old subscription with moorline topology prune."
         )
     elif history.still_for >= _STILL:
+        level = "problem" if figures.ready else "warning"  # or it may be one long job
         text = f"the queue of {title} has not moved for {duration(history.still_for)}"
-        cure = f"It has {waiting} waiting. Look in the workers' logs for a handler that hangs."
+        cure = (
+            f"It has {backlog}. Look in the workers' logs for a handler that hangs, or an ordered "
+            "event that waits for its retry."
+        )
     elif (growth := history.growth) is not None:
-        level, text = "warning", f"the backlog of {title} grows by {number(growth)} a minute"
-        cure = f"It has {waiting} waiting. Add workers or concurrency, or find what slows it down."
+        text = f"the backlog of {title} grows by {number(growth)} a minute"
+        cure = f"It has {backlog}. Add workers or concurrency, or find what slows it down."
+    elif (retrying := queue.retrying or 0) >= _MANY_RETRIES:
+        text = f"{title} has failed on {count(retrying, 'event')}, which wait for another attempt"
+        cure = "The workers' logs say why. Those that keep failing become dead letters."
     else:
         return None
     return Problem(level, f"{service}: {text}", cure, subject=queue.figures.name)
@@ -143,4 +154,5 @@ def of_link(name: str, status: "links.Status | None", trouble: str | None) -> It
         yield Problem("problem", f"The link {name} {what}", cure, cause, link=link)
     if status.parked:
         text = f"The link {name} has {count(status.parked, 'parked message')}"
+        link = "See them", url("/dead", service=f"link.{name}")
         yield Problem("warning", text, "Read why, fix the cause, and replay them.", link=link)

@@ -1,5 +1,6 @@
 """Templates, which escape all that they are given, and the words for numbers and times."""
 
+import re
 import time
 from datetime import UTC, datetime
 from urllib.parse import quote, urlencode
@@ -12,13 +13,14 @@ from moorline._cli.web.console import console_of
 
 UNKNOWN = "\N{EN DASH}"
 
+_PASSWORD = re.compile(r"(://[^\s/:]{0,256}:)[^\s/]{1,256}@")
 _UNITS = (86400, "d"), (3600, "h"), (60, "min")
 
 
 def page(request: web.Request, template: str, status: int = 200, **values: object) -> web.Response:
     """The template also gets ``console`` and ``request``."""
     text = _templates.get_template(template).render(
-        {"console": console_of(request), "request": request} | values
+        {"console": console_of(request), "request": request, "code": status} | values
     )
     body = text.encode(errors="backslashreplace")  # a sender's text may have a lone surrogate
     return web.Response(body=body, status=status, content_type="text/html", charset="utf-8")
@@ -63,8 +65,11 @@ def moment(when: datetime | float | None) -> str:
 
 
 def visible(text: object) -> str:
-    """Control characters, such as those that reverse the text, are shown as escapes."""
-    return printable(str(text), keep="\n\t")
+    """Control characters, such as those that reverse the text, are shown as escapes.
+
+    An error or a payload may have a URL, whose password is left out.
+    """
+    return printable(_PASSWORD.sub(r"\1***@", str(text)), keep="\n\t")
 
 
 _templates = jinja2.Environment(

@@ -33,6 +33,10 @@ class Sampler(Generic[T]):
         self._wanted, self._hurried = asyncio.Event(), asyncio.Event()
         self._taken = Condition()
 
+    @property
+    def has_tried(self) -> bool:
+        return self.taken_at is not None or self.trouble is not None
+
     def want(self) -> None:
         self._wanted.set()
 

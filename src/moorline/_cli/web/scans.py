@@ -24,8 +24,9 @@ T = TypeVar("T")
 _AT_ONCE = 2  # readings, each of which takes memory for every letter
 _KEPT_SCANS, _KEPT_CHANGES = 8, 50
 _PATIENCE = 0.4  # a page waits so long for the broker, and then shows what it has
-_YOUNG, _OLD = 10.0, 600.0  # no scan is replaced unasked before the first, and any after the second
-_IDLE_PER_SCAN = 20  # nor before it is this many times as old as it took
+# A scan is replaced after the first if the queue's count differs, and else after the second,
+_YOUNG, _OLD = 10.0, 60.0
+_IDLE_PER_SCAN = 20  # but not before it is this many times as old as it took
 _UNEXPECTED = "The console's log has the cause."
 
 
@@ -97,16 +98,16 @@ class Scans:
         """How many letters there are now, if the broker says so at once."""
         with suppress(MoorlineError, Fault, TimeoutError):
             async with asyncio.timeout(_PATIENCE):
-                return await self._console.bus.dead_letters(service)._waiting()
+                async with self._console.dead_letters(service) as dead:
+                    return await dead._waiting()
         return None
 
     def discard_if_outdated(self, service: str, waiting: int | None) -> None:
         """Not while the broker is away, when the last scan is all there is to show."""
         if waiting is None or not (view := self._views.get(service)) or not view.scan:
             return
-        age = self._now() - view.scanned_at
-        is_cheap = age > max(_YOUNG, _IDLE_PER_SCAN * view.took)
-        if age > _OLD or (is_cheap and waiting != view.scan.total):
+        lasts = max(_OLD if waiting == view.scan.total else _YOUNG, _IDLE_PER_SCAN * view.took)
+        if self._now() - view.scanned_at > lasts or (waiting and not view.scan.total):
             self.discard(service, view.id)
 
     def start_change(
@@ -123,9 +124,9 @@ class Scans:
 
     async def _scan(self, view: View) -> None:
         try:
-            async with self._slots:
+            async with self._slots, self._console.dead_letters(view.service) as dead:
                 started = self._now()
-                view.scan = await self._console.bus.dead_letters(view.service)._scan(view.progress)
+                view.scan = await dead._scan(view.progress)
                 view.took = self._now() - started
         except MoorlineError as error:
             view.error = str(error)
@@ -137,13 +138,15 @@ class Scans:
     async def _change(self, view: View, change: Change, selection: Selection) -> None:
         assert view.scan is not None
         try:
-            async with self._slots:
-                dead = self._console.bus.dead_letters(view.service)
+            async with self._slots, self._console.dead_letters(view.service) as dead:
                 result = await dead._apply(change.action, selection, change.progress)
             await asyncio.to_thread(view.scan.forget, result.done)
             change.done, change.result = len(result.done), replace(result, done=[])
         except MoorlineError as error:
             change.error = str(error)
+        except asyncio.CancelledError:
+            change.error = "The console was stopped."
+            raise
         finally:
             change.error = None if change.result else change.error or _UNEXPECTED
             view.change = None

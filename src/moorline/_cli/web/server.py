@@ -14,6 +14,8 @@ from moorline._cli.web.pages import PAGES
 from moorline._cli.web.render import page
 from moorline._errors import ConfigError, MoorlineError
 
+_WITHOUT_SLASH = web.normalize_path_middleware(append_slash=False, remove_slash=True)
+
 
 @asynccontextmanager
 async def serving(
@@ -21,15 +23,14 @@ async def serving(
 ) -> AsyncIterator[str]:
     """Gives the link that signs a browser in. The bus is the caller's to close."""
     check = guard.Guard(token, host, names, console.read_only).check
-    app = web.Application(middlewares=[_explain, check])
+    app = web.Application(middlewares=[_explain, check, _WITHOUT_SLASH])
     app[CONSOLE] = console
     app.on_response_prepare.append(_add_headers)
     app.router.add_static("/static", Path(__file__).with_name("static"), name="static")
     for each in PAGES:
         each.install(app)
-    runner = web.AppRunner(
-        app, access_log=None, shutdown_timeout=1
-    )  # that log would have the token
+    # An access log would have the token.
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
     await runner.setup()
     try:
         try:

@@ -56,6 +56,12 @@ class ServiceState:
     schedules: dict[str, Figures] = field(default_factory=dict)  # each one's queue of claims
 
     @property
+    def rates(self) -> list[float | None]:
+        """Without the queues whose events only pass on to partitions."""
+        split = {q.label.rpartition(".")[0] for q in self.queues if q.kind == "partition"}
+        return [q.figures.rate for q in self.queues if q.kind != "events" or q.label not in split]
+
+    @property
     def backlog(self) -> int | None:
         return total(each.figures.ready for each in self.queues)
 
@@ -115,7 +121,7 @@ def arrange(
     for service in services.values():
         presence = queues.get(_WORKERS + service.name)
         service.exists = bool(presence or service.queues or service.name in dead)
-        service.dead = dead.get(service.name, 0)
+        service.dead = dead.get(service.name, 0) if service.exists else None
         service.workers = _workers(presence, service.queues)
     levels = [q for q in listing.queues if q.name.removeprefix(delays.PREFIX).isdecimal()]
     levels = [each for each in levels if each.name.startswith(delays.PREFIX)]

@@ -66,7 +66,7 @@ class _Request(msgspec.Struct):
 def read(message: Message, service: str) -> DeadLetter:
     headers = message.headers
     queue, name = _origin(message)
-    died = _time_of(message)
+    died = time_of(message)
     task, id = (header.text(headers, each) for each in ("task", "id"))
     if task and id and id == message.correlation_id:  # Celery's
         name = task
@@ -84,7 +84,7 @@ def read(message: Message, service: str) -> DeadLetter:
         traceback,
         header.number(headers, header.ATTEMPT) or 1,
         header.text(headers, header.WORKER),
-        datetime.fromtimestamp(died, UTC) if died and died < 2**35 else None,
+        datetime.fromtimestamp(died, UTC) if died else None,
         header.users(headers),
         message.body,
         subscription or method or queue or "",
@@ -120,7 +120,7 @@ def rewritten(message: Message, dead_letters: str, place: Place) -> Message:
     id, (queue, name) = id_of(message), _origin(message)
     record = {
         header.DEAD_ID: id,
-        header.DEAD_AT: _time_of(message),
+        header.DEAD_AT: time_of(message),
         header.QUEUE: queue,
         header.ROUTING_KEY: name,
         POSITION: f"{id} {place.position} {place.alike}",
@@ -156,12 +156,12 @@ def revived(message: Message) -> Message | None:
     return copy_for(queue, message, dict.fromkeys(_FORGOTTEN_ON_REPLAY) | headers)
 
 
-def _time_of(message: Message) -> int | None:
+def time_of(message: Message) -> int | None:
     if seconds := header.number(message.headers, header.DEAD_AT):
-        return seconds
+        return seconds if seconds < 2**35 else None
     match message.header("x-death"):
         case [{"time": datetime() as time} | {"last-time": datetime() as time}, *_]:  # 0-9-1 or 1.0
-            return max(0, int(time.timestamp())) or None
+            return seconds if 0 < (seconds := int(time.timestamp())) < 2**35 else None
     return None
 
 

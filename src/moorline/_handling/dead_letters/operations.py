@@ -197,4 +197,5 @@ def _chosen(reader: Reader, which: Selection | Iterable[str] | None) -> dict[Key
 
 
 def _keyed(entries: Iterable[Entry]) -> Iterator[tuple[Key, Entry]]:
-    return ((key, row[1]) for key, row in keys_of((entry.id, entry) for entry in entries))
+    rows = ((entry.id, entry.messages[0].time, entry) for entry in entries)
+    return ((key, row[2]) for key, row in keys_of(rows))

@@ -25,6 +25,7 @@ class Held:
     tag: int
     offset: int  # of the message, in the reader's file
     size: int
+    time: int | None = None  # of its death
 
 
 @dataclass(eq=False, slots=True)

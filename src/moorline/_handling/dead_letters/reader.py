@@ -209,7 +209,7 @@ class Reader:
         offset, size = self._end, self._file.write(pack(message))
         self._end += size
         id, place = letter.id_of(message), letter.place_of(message)
-        where = delivery.receiver, delivery.tag, offset, size
+        where = delivery.receiver, delivery.tag, offset, size, letter.time_of(message)
         self._held[Held(id, place, delivery.redeliveries, readable, *where)] = None
         self._progress.done += 1
 

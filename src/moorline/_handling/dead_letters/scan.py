@@ -85,8 +85,8 @@ class Scan:
         """For letters that have been replayed or purged since."""
         keys = set(removed)
         with self._using() as database:
-            rows = database.execute("SELECT id, position FROM letters ORDER BY position")
-            gone = [(position,) for key, (_, position) in keys_of(rows) if key in keys]
+            rows = database.execute("SELECT id, time, position FROM letters ORDER BY position")
+            gone = [(position,) for key, (*_, position) in keys_of(rows) if key in keys]
             database.executemany("DELETE FROM letters WHERE position = ?", gone)
             self.total -= len(gone)
 
@@ -112,10 +112,10 @@ class Scan:
 
     def select(self, filter: Filter) -> Selection:
         condition, values = _condition(filter)
-        query = "SELECT id, may_have_run, CASE WHEN {} THEN 1 END FROM letters ORDER BY position"
+        query = "SELECT id, time, may_have_run, CASE WHEN {} THEN 1 END FROM letters"
         with self._using() as database:
-            rows = keys_of(database.execute(query.format(condition), values))
-            chosen = {key: may_have_run for key, (_, may_have_run, matches) in rows if matches}
+            rows = keys_of(database.execute(f"{query.format(condition)} ORDER BY position", values))
+            chosen = {key: may_have_run for key, (*_, may_have_run, matches) in rows if matches}
         return Selection(frozenset(chosen), sum(chosen.values()))
 
     def _rows(self, query: str, filter: Filter, *more: int) -> list[Any]:

@@ -12,8 +12,8 @@ from moorline._errors import ConfigError, MoorlineError
 
 Row = TypeVar("Row", bound=Sequence[Any])
 
-#: A letter's id, and how many older letters share it. One that comes later has another key.
-Key = tuple[str, int]
+#: A letter's id and time, and how many older letters share both. A later one has another key.
+Key = tuple[str, float | None, int]
 
 _AGE = re.compile(r"([0-9]{1,5}) ?([smhd])")
 _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
@@ -86,7 +86,7 @@ class Result:
 
     @property
     def ids(self) -> tuple[str, ...]:
-        return tuple(id for id, _ in self.done)
+        return tuple(id for id, *_ in self.done)
 
     def check(self) -> None:
         if self.errors:
@@ -94,11 +94,11 @@ class Result:
 
 
 def keys_of(rows: Iterable[Row]) -> Iterator[tuple[Key, Row]]:
-    """For rows in the order of arrival, each of which starts with a letter's id."""
-    older: Counter[str] = Counter()
+    """For rows in the order of arrival, each of which starts with a letter's id and time."""
+    older: Counter[tuple[str, float | None]] = Counter()
     for row in rows:
-        yield (row[0], older[row[0]]), row
-        older[row[0]] += 1
+        yield (row[0], row[1], older[row[0], row[1]]), row
+        older[row[0], row[1]] += 1
 
 
 def parse_time(text: str | None, now: datetime) -> datetime | None:

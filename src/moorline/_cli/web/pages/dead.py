@@ -5,7 +5,7 @@ import math
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import wraps
+from functools import partial, wraps
 from typing import NamedTuple
 
 from aiohttp import web
@@ -50,6 +50,7 @@ class _Query:
     view: View
     scan: Scan
     filter: Filter
+    waiting: int | None  # in the queue now, if that is known
 
     @property
     def given(self) -> dict[str, str]:
@@ -59,6 +60,7 @@ class _Query:
 
     def page(self, template: str, status: int = 200, **values: object) -> web.Response:
         values |= {"service": self.view.service, "view": self.view, "given": self.given}
+        values["waiting"] = self.waiting
         return page(self.request, f"dead/{template}.html", status, **values)
 
 
@@ -71,8 +73,11 @@ class _Paging(NamedTuple):
         return (self.number - 1) * _PAGE
 
 
-def _scanned(show: Callable[[_Query], Awaitable[web.Response]]) -> Handler:
-    """Until the service has a scan, its address shows the progress of one."""
+def _scanned(show: Callable[[_Query], Awaitable[web.Response]], is_list: bool = False) -> Handler:
+    """Until the service has a scan, its address shows the progress of one.
+
+    A list may ask for a new one. A letter or a confirmation keeps to that which it was chosen from.
+    """
 
     @wraps(show)
     async def handler(request: web.Request) -> web.Response:
@@ -81,6 +86,8 @@ def _scanned(show: Callable[[_Query], Awaitable[web.Response]]) -> Handler:
             scans.discard(service, request.query["again"])
             raise web.HTTPSeeOther(request.rel_url.without_query_params("again"))
         filter = _filter(request, datetime.now(UTC))  # a mistake in it should cost no reading
+        waiting = await scans.waiting(service) if is_list else None
+        scans.discard_if_outdated(service, waiting)
         view = await scans.view(service)
         if view.scan is None or view.busy_with:
             if request.method == "POST":
@@ -89,7 +96,7 @@ def _scanned(show: Callable[[_Query], Awaitable[web.Response]]) -> Handler:
         # An age counts from the scan, so that a filter means the same letters each time.
         if filter.since or filter.until:
             filter = _filter(request, view.scan.time)
-        return await show(_Query(request, view, view.scan, filter))
+        return await show(_Query(request, view, view.scan, filter, waiting))
 
     return handler
 
@@ -105,22 +112,15 @@ def _services(request: web.Request) -> web.Response:
     return page(request, "dead/services.html", rows=rows)
 
 
-async def _groups(request: web.Request) -> web.StreamResponse:
-    @_scanned
-    async def show(query: _Query) -> web.Response:
-        letters, groups = await asyncio.to_thread(query.scan.count, query.filter)
-        paging = _paging(request, groups)
-        rows = await asyncio.to_thread(query.scan.groups, query.filter, _PAGE, paging.offset)
-        return query.page(
-            "groups", rows=rows, letters=letters, groups=groups, paging=paging, waiting=waiting
-        )
-
-    scans, service = request.app[_SCANS], _service(request)
-    scans.discard_if_outdated(service, waiting := await scans.waiting(service))
-    return await show(request)
+@partial(_scanned, is_list=True)
+async def _groups(query: _Query) -> web.Response:
+    letters, groups = await asyncio.to_thread(query.scan.count, query.filter)
+    paging = _paging(query.request, groups)
+    rows = await asyncio.to_thread(query.scan.groups, query.filter, _PAGE, paging.offset)
+    return query.page("groups", rows=rows, letters=letters, groups=groups, paging=paging)
 
 
-@_scanned
+@partial(_scanned, is_list=True)
 async def _letters(query: _Query) -> web.Response:
     scan, filter = query.scan, query.filter
     letters, _ = await asyncio.to_thread(scan.count, filter)

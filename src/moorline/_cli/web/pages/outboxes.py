@@ -44,14 +44,18 @@ async def _outboxes(request: web.Request) -> web.Response:
 
 
 async def _confirm(request: web.Request) -> web.Response:
-    name, _, rows = _chosen(request)
-    status = console_of(request).outboxes[name].value
-    number = len(rows) if rows is not None else status.parked if status else 0
-    return page(request, "outbox_retry.html", name=name, number=number)
+    name, outbox, rows = _chosen(request)
+    return page(request, "outbox_retry.html", name=name, number=await _count(outbox, rows))
+
+
+async def _count(outbox: "Outbox", rows: set[int] | None) -> int:
+    return (await asyncio.to_thread(outbox.status)).parked if rows is None else len(rows)
 
 
 async def _retry(request: web.Request) -> web.Response:
     name, outbox, rows = _chosen(request)
+    if (await request.post()).get("seen") != str(await _count(outbox, rows)):
+        raise web.HTTPSeeOther(request.rel_url.update_query(recounted="1"))
     which = "all parked rows" if rows is None else f"the rows {sorted(rows)}"
     log_change(request, f"queueing {which} of the outbox {name} again")
     done = await asyncio.to_thread(outbox.retry, rows)

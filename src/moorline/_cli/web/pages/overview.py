@@ -6,6 +6,7 @@ from aiohttp import web
 
 from moorline._cli.web import problems
 from moorline._cli.web.console import Console, console_of
+from moorline._cli.web.listing import Figures
 from moorline._cli.web.problems import Problem
 from moorline._cli.web.render import page
 from moorline._cli.web.snapshot import ServiceState, total
@@ -30,7 +31,7 @@ async def _overview(request: web.Request) -> web.Response:
         return "problem" not in own, "warning" not in own and not service.dead
 
     services = snapshot.services if snapshot else []
-    queues = [queue for each in services for queue in each.queues]
+    figures = [queue.figures for each in services for queue in each.queues] or [Figures("", {})]
     return page(
         request,
         "overview.html",
@@ -42,8 +43,9 @@ async def _overview(request: web.Request) -> web.Response:
         services=sorted((each for each in services if _has(each, search)), key=urgency),
         totals={
             "Workers": total(each.workers for each in services),
-            "Waiting": total(each.figures.ready for each in queues),
-            "Finished a second": total(each.figures.rate for each in queues),
+            "Waiting": total(each.ready for each in figures),
+            "With workers": total(each.held for each in figures),
+            "Finished a second": total([None, *(rate for s in services for rate in s.rates)]),
             "Dead letters": total(each.dead for each in services),
         },
     )
@@ -56,9 +58,8 @@ async def _status(request: web.Request) -> web.Response:
 def _problems(console: Console) -> Iterator[Problem]:
     """Nothing is concluded from figures that are old."""
     broker = console.broker
-    if trouble := broker.trouble or (broker.value and console.broker_trouble):
+    if cause := console.why_stale:
         cure = "Check that it is up, and the URL and login. The console keeps trying."
-        cause = console.broker_trouble or trouble
         yield Problem("problem", "The broker cannot be reached", cure, cause)
     elif broker.value:
         yield from problems.of_findings(broker.value.findings)
