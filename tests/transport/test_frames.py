@@ -85,7 +85,10 @@ def test_deliveries_and_confirms_come_in_order_wherever_the_reads_end(sent, data
         stream = Stream(5)
         assert [stream.add(Channel()) for _ in range(2)] == [0, 1]
         for start, end in pairwise(cuts):
-            stream.data_received(wire[start:end])
+            buffer = stream.get_buffer(-1)
+            buffer[: end - start] = wire[start:end]
+            stream.buffer_updated(end - start)
+            buffer[: end - start] = bytes(end - start)  # as by another connection
 
     asyncio.run(read())
     assert got == wanted
@@ -129,6 +132,12 @@ def test_a_table_comes_back_as_it_was_and_in_the_bytes_of_a_recent_pika(table):
     if tuple(map(int, pika.__version__.split(".")[:2])) >= (1, 5):
         pika.data.encode_table(pieces := [], table)
         assert packed == b"".join(pieces)
+
+
+def test_nested_tables_that_are_equal_but_of_other_types_stay_apart():
+    for value in (1, True, 1.0, tables.Long(1), Decimal("1.0"), Decimal("1.00"), 0.0, -0.0):
+        found = tables.decode(tables.encode({"hop": {"n": value}}), 0)[0]["hop"]["n"]
+        assert (type(found), str(found)) == (type(value), str(value))
 
 
 @given(st.dictionaries(texts, fields, max_size=3), st.data())

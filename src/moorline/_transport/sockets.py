@@ -1,10 +1,11 @@
-"""What the network transports have in common: dialling, noticing silence, and ``fork()``."""
+"""What the network transports have in common: dialling, reading, noticing silence, ``fork()``."""
 
 import asyncio
 import os
 import socket
 import ssl
 import weakref
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -20,8 +21,32 @@ _SILENT_CHECKS = 6
 
 _SURE_LOGIN = 3500  # bytes that fit, with the rest, in the 4096 of a handshake's frame
 
+_READ_SIZE = 256 * 1024
+_buffers: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, memoryview]
+_buffers = weakref.WeakKeyDictionary()
 
-async def connect(protocol: asyncio.Protocol, endpoint: Endpoint) -> None:
+
+class Reader(asyncio.BufferedProtocol, ABC):
+    """Reads into one buffer for each loop. asyncio would map and unmap a new one for each read."""
+
+    def __init__(self) -> None:
+        self._loop = loop = asyncio.get_running_loop()
+        if loop not in _buffers:
+            _buffers[loop] = memoryview(bytearray(_READ_SIZE))
+        self._buffer = _buffers[loop]
+
+    @abstractmethod
+    def data_received(self, data: memoryview) -> None:
+        """The next read, of any connection, overwrites it."""
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return self._buffer
+
+    def buffer_updated(self, nbytes: int) -> None:
+        self.data_received(self._buffer[:nbytes])
+
+
+async def connect(protocol: Reader, endpoint: Endpoint) -> None:
     try:
         await asyncio.get_running_loop().create_connection(
             lambda: protocol,
@@ -103,20 +128,20 @@ class Watchdog:
 
 
 # The descriptors that a forked child must let go of, and what each of them is open on.
-_owned: weakref.WeakKeyDictionary[asyncio.Protocol, tuple[int, os.stat_result]]
+_owned: weakref.WeakKeyDictionary[Reader, tuple[int, os.stat_result]]
 _owned = weakref.WeakKeyDictionary()
 
 
-def own(protocol: asyncio.Protocol, transport: asyncio.BaseTransport) -> None:
+def own(protocol: Reader, transport: asyncio.BaseTransport) -> None:
     if (opened := transport.get_extra_info("socket")) and (descriptor := opened.fileno()) >= 0:
         _owned[protocol] = descriptor, os.fstat(descriptor)
 
 
-def release(protocol: asyncio.Protocol) -> None:
+def release(protocol: Reader) -> None:
     _owned.pop(protocol, None)
 
 
-def abort(protocol: asyncio.Protocol, transport: asyncio.Transport) -> None:
+def abort(protocol: Reader, transport: asyncio.Transport) -> None:
     """End the connection, which closing does not while a forked child has the descriptor too."""
     fork.check()
     if _owned.pop(protocol, None) and (opened := transport.get_extra_info("socket")):

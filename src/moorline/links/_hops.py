@@ -31,7 +31,7 @@ class Site:
 
 def should_forward(message: Message, max_hops: int, downstream: Site) -> bool:
     record = header.hops(message.headers)
-    return len(record) < max_hops and not downstream.is_in(record)
+    return len(record) < max_hops and not (record and downstream.is_in(record))
 
 
 def via_exchange(
@@ -92,7 +92,9 @@ def propagate(
 
 
 def _own_headers(message: Message, replayed: bool) -> dict[str, Any]:
-    headers = dict(message.headers or ())
+    if not message.headers:
+        return {}
+    headers = dict(message.headers)
     for name in _LOCAL + _PARKING if replayed else _LOCAL:
         headers.pop(name, None)
     return headers

@@ -12,8 +12,10 @@ from typing import Any
 from pika import exceptions, frame, spec
 
 from moorline._transport.amqp091 import tables
-from moorline._transport.amqp091.tables import short_string, text_or_bytes
+from moorline._transport.amqp091.tables import common_string, short_string, text_or_bytes
 from moorline._transport.interface import Message, Oversized, Refused, Unencodable
+
+Part = bytes | memoryview
 
 HEARTBEAT = frame.Heartbeat().marshal()
 
@@ -29,6 +31,7 @@ _BYTE = [bytes([n]) for n in range(256)]
 _LONG = struct.Struct(">Q")
 _BASIC = spec.BasicProperties.INDEX
 _OVERHEAD = FRAME.size + 1
+_WORTH_COPYING = 16 * 1024
 
 # The flags that say which properties follow.
 _CONTENT_TYPE = spec.BasicProperties.FLAG_CONTENT_TYPE
@@ -65,8 +68,8 @@ def _too_long(error: Exception) -> str:
     return f"a name is over AMQP's limit of 255 bytes: {error.args[0]!r:.60}"
 
 
-def read_method(index: int, payload: bytes) -> Any:
-    return spec.methods[index]().decode(payload, 4)
+def read_method(index: int, payload: Part) -> Any:
+    return spec.methods[index]().decode(bytes(payload), 4)
 
 
 def settlement(channel: int, index: int, tag: int, flags: int) -> bytes:
@@ -74,8 +77,8 @@ def settlement(channel: int, index: int, tag: int, flags: int) -> bytes:
     return _SETTLEMENT.pack(1, channel, 13, index, tag, flags, 0xCE)
 
 
-def publication(channel: int, message: Message, mandatory: bool, frame_max: int) -> list[bytes]:
-    """Raises ``Unencodable`` or ``Oversized``."""
+def publication(channel: int, message: Message, mandatory: bool, frame_max: int) -> list[Part]:
+    """A large body is not copied. Raises ``Unencodable`` or ``Oversized``."""
     try:
         method = _publish(channel, message.exchange, message.routing_key, mandatory)
         flags, properties = _properties(message)
@@ -86,13 +89,14 @@ def publication(channel: int, message: Message, mandatory: bool, frame_max: int)
     body, size, room = message.body, len(properties) + 14, frame_max - _OVERHEAD
     if size > room:  # properties cannot span frames, and the broker would disconnect
         raise Oversized(f"its headers take {size} bytes, and the broker's limit is {room}")
-    parts = [method, _HEADER.pack(2, channel, size, _BASIC, 0, len(body), flags), properties, _END]
-    if 0 < len(body) <= room:
-        parts += FRAME.pack(3, channel, len(body)), body, _END
-    else:
-        for start in range(0, len(body), room):
-            piece = body[start : start + room]
-            parts += FRAME.pack(3, channel, len(piece)), piece, _END
+    header = _HEADER.pack(2, channel, size, _BASIC, 0, len(body), flags)
+    if 0 < (length := len(body)) <= _WORTH_COPYING and length <= room:
+        start = FRAME.pack(3, channel, length)
+        return [b"".join((method, header, properties, _END, start, body, _END))]
+    parts: list[Part] = [method, header, properties, _END]
+    for at in range(0, length, room):
+        piece = memoryview(body)[at : at + room]
+        parts += FRAME.pack(3, channel, len(piece)), piece, _END
     return parts
 
 
@@ -128,16 +132,16 @@ class Content:
     def __init__(self, method: Any) -> None:
         self.method = method
         self._header = b""
-        self._parts: list[bytes] = []
+        self._parts: list[Part] = []
         self._missing = 0
 
-    def add(self, payload: bytes) -> tuple[Message, str | None] | None:
+    def add(self, payload: Part) -> tuple[Message, str | None] | None:
         """Once it is whole: the message, and why its headers could not be read."""
         if self._header:
             self._parts.append(payload)
             self._missing -= len(payload)
         else:
-            self._header, self._missing = payload, _CONTENT.unpack_from(payload)[2]
+            self._header, self._missing = bytes(payload), _CONTENT.unpack_from(payload)[2]
         if self._missing > 0:
             return None
         body, flags = b"".join(self._parts), _CONTENT.unpack_from(self._header)[3]
@@ -160,18 +164,15 @@ def _name(text: str | bytes) -> str:
     return text.hex()[:255] if isinstance(text, bytes) else text
 
 
-_common = lru_cache(1024)(short_string)
-
-
 def _properties(message: Message) -> tuple[int, bytes]:
     flags = 0
     parts: list[Any] = []
     if message.content_type is not None:
         flags |= _CONTENT_TYPE
-        parts.append(_common(message.content_type))
+        parts.append(common_string(message.content_type))
     if message.content_encoding is not None:
         flags |= _CONTENT_ENCODING
-        parts.append(_common(message.content_encoding))
+        parts.append(common_string(message.content_encoding))
     if message.headers is not None:
         flags |= _HEADERS
         parts.append(tables.encode(message.headers))
@@ -186,10 +187,10 @@ def _properties(message: Message) -> tuple[int, bytes]:
         parts.append(short_string(message.correlation_id))
     if message.reply_to is not None:
         flags |= _REPLY_TO
-        parts.append(_common(message.reply_to))
+        parts.append(common_string(message.reply_to))
     if message.expiration is not None:
         flags |= _EXPIRATION
-        parts.append(_common(str(message.expiration)))
+        parts.append(common_string(str(message.expiration)))
     if message.message_id is not None:
         flags |= _MESSAGE_ID
         parts.append(short_string(message.message_id))
@@ -198,10 +199,10 @@ def _properties(message: Message) -> tuple[int, bytes]:
         parts.append(_LONG.pack(message.timestamp))
     if message.type is not None:
         flags |= _TYPE
-        parts.append(_common(message.type))
+        parts.append(common_string(message.type))
     if message.app_id is not None:
         flags |= _APP_ID
-        parts.append(_common(message.app_id))
+        parts.append(common_string(message.app_id))
     return flags, b"".join(parts)
 
 

@@ -1,8 +1,13 @@
-"""A socket as AMQP 0-9-1 frames. Each goes to its channel, and a turn of the loop is one write."""
+"""A socket as AMQP 0-9-1 frames. Each goes to its channel, and a turn of the loop is one write.
+
+What the socket has no room for waits here, as views of the bodies that their senders keep anyway.
+asyncio's own buffer would be a second copy of them all.
+"""
 
 import asyncio
 import logging
 from collections.abc import Callable
+from itertools import accumulate
 from typing import Any, Protocol, cast
 
 from pika import spec
@@ -17,6 +22,7 @@ log = logging.getLogger("moorline")
 _DELIVER, _ACK, _NACK = (m.INDEX for m in (spec.Basic.Deliver, spec.Basic.Ack, spec.Basic.Nack))
 _KINDS = spec.FRAME_METHOD, spec.FRAME_HEADER, spec.FRAME_BODY, spec.FRAME_HEARTBEAT
 _LARGEST_FRAME = 2**24  # RabbitMQ's own headers can take one past the size that was agreed
+_WRITE_SIZE = 256 * 1024
 
 
 class Handler(Protocol):
@@ -33,11 +39,11 @@ class Handler(Protocol):
     def on_ended(self, fault: Fault) -> None: ...
 
 
-class Stream(asyncio.Protocol):
+class Stream(sockets.Reader):
     """``ended`` is done once the socket is released."""
 
     def __init__(self, heartbeat: int) -> None:
-        self._loop = asyncio.get_running_loop()
+        super().__init__()
         self.ended: asyncio.Future[BaseException] = self._loop.create_future()
         self.frame_max, self.channel_max = spec.FRAME_MAX_SIZE, 65_535
         self.watchdog = sockets.Watchdog(heartbeat, self.abort, self._on_check)
@@ -48,7 +54,8 @@ class Stream(asyncio.Protocol):
         self._contents: dict[int, frames.Content] = {}  # that have partly come, by channel
         self._socket: asyncio.Transport | None = None
         self._reason: BaseException | None = None
-        self._outgoing: list[bytes] = []
+        self._outgoing: list[frames.Part] = []
+        self._is_full = False  # the socket is
         self._unread = b""
         self._has_written = False  # since the watchdog's last check
         self._unsent = 0  # bytes, at that check
@@ -71,10 +78,22 @@ class Stream(asyncio.Protocol):
     def channels(self) -> list[Handler]:
         return list(self._channels.values())
 
-    def write(self, parts: list[bytes]) -> None:
+    def write(self, parts: list[frames.Part]) -> None:
         if not self._outgoing:
-            self._loop.call_soon(self._flush)
+            self._loop.call_soon(self.flush)
         self._outgoing += parts
+
+    def flush(self) -> None:
+        """Write now, as far as the socket has room."""
+        parts, socket = self._outgoing, self._socket
+        if socket is None:
+            parts.clear()
+            return
+        while parts and not self._is_full and not socket.is_closing():
+            count = _one_write(parts)
+            data, self._has_written = b"".join(parts[:count]), True
+            del parts[:count]
+            socket.write(data)
 
     def abort(self, reason: BaseException) -> None:
         self._reason = self._reason or reason
@@ -85,10 +104,17 @@ class Stream(asyncio.Protocol):
         self._socket = cast(asyncio.Transport, transport)
         sockets.own(self, transport)
 
-    def data_received(self, data: bytes) -> None:
+    def pause_writing(self) -> None:
+        self._is_full = True
+
+    def resume_writing(self) -> None:
+        self._is_full = False
+        self._loop.call_soon(self.flush)
+
+    def data_received(self, data: memoryview) -> None:
         self.watchdog.silent_checks, self.heard_at = 0, self._loop.time()
         try:
-            self._read(self._unread + data if self._unread else data)
+            self._read(self._unread + data)
         except Exception as error:  # the stream is in an unknown state
             log.debug("cannot read what the broker sent", exc_info=True)
             self.abort(error)
@@ -97,6 +123,7 @@ class Stream(asyncio.Protocol):
         sockets.release(self)
         self.watchdog.stop()
         self._socket = None
+        self._outgoing.clear()
         self._reason = self._reason or exc or Fault("the other side closed the connection")
         self.ended.set_result(self._reason)
         for channel in self.channels:
@@ -123,11 +150,14 @@ class Stream(asyncio.Protocol):
                 last, flags = frames.TAG.unpack_from(data, at + frames.METHOD.size)
                 channel.on_confirm(last, bool(flags & 1), index == _ACK)
             else:
-                self._read_other(channel, number, index, data[at + frames.FRAME.size : end - 1])
+                payload = memoryview(data)[at + frames.FRAME.size : end - 1]
+                self._read_other(channel, number, index, payload)
             at = end
         self._unread = data[at:]
 
-    def _read_other(self, channel: Handler, number: int, index: int | None, payload: bytes) -> None:
+    def _read_other(
+        self, channel: Handler, number: int, index: int | None, payload: memoryview
+    ) -> None:
         if index is None:
             if found := (content := self._contents[number]).add(payload):
                 del self._contents[number]
@@ -139,6 +169,7 @@ class Stream(asyncio.Protocol):
 
     def _on_check(self) -> None:
         unsent = self._socket.get_write_buffer_size() if self._socket else 0
+        unsent += sum(map(len, self._outgoing)) if self._is_full else 0
         if unsent < self._unsent:  # the broker is reading a large message, and then answers
             self.watchdog.silent_checks = 0
         if self.watchdog.silent_checks > 1:
@@ -147,8 +178,10 @@ class Stream(asyncio.Protocol):
             self.write([frames.HEARTBEAT])
         self._has_written, self._unsent = False, unsent
 
-    def _flush(self) -> None:
-        data, self._has_written = b"".join(self._outgoing), True
-        self._outgoing.clear()
-        if self._socket is not None and not self._socket.is_closing():
-            self._socket.write(data)
+
+def _one_write(parts: list[frames.Part]) -> int:
+    """How many of them make one."""
+    for count, size in enumerate(accumulate(map(len, parts)), 1):
+        if size >= _WRITE_SIZE:
+            return count
+    return len(parts)

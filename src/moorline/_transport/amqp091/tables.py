@@ -25,6 +25,7 @@ _NUMBERS = {
     for kind, code in zip("tbBsUuIilLfd", "?bBhhHiIqqfd", strict=True)
 }
 _STRING, _VOID = b"SV"
+_EXACT = frozenset((str, bool, int))  # equal values of one of these types have equal bytes
 _EPOCH = datetime.fromtimestamp(0, UTC)
 
 
@@ -47,11 +48,12 @@ def text_or_bytes(packed: bytes) -> Any:
 
 
 _name = lru_cache(maxsize=1024)(text_or_bytes)
+common_string = lru_cache(maxsize=1024)(short_string)
 
 
 def encode(table: Mapping[Any, Any], depth: int = 0) -> bytes:
     _check_depth(depth)
-    return _sized(b"".join([short_string(k) + _encode(v, depth + 1) for k, v in table.items()]))
+    return _sized(b"".join([common_string(k) + _encode(v, depth + 1) for k, v in table.items()]))
 
 
 def decode(packed: bytes, at: int, depth: int = 0) -> tuple[dict[Any, Any], int]:
@@ -80,6 +82,13 @@ def span(packed: bytes, at: int) -> tuple[int, int]:
 def _encode(value: Any, depth: int) -> bytes:
     if isinstance(value, str):
         return b"S" + _sized(value.encode())
+    if isinstance(value, dict):
+        if depth <= MAX_DEPTH and _EXACT.issuperset(map(type, value.values())):
+            return _flat_table(tuple(value), *value.values())
+        return b"F" + encode(value, depth)
+    if isinstance(value, list):
+        _check_depth(depth)
+        return b"A" + _sized(b"".join([_encode(each, depth + 1) for each in value]))
     if isinstance(value, bool):
         return b"t\1" if value else b"t\0"
     if isinstance(value, int):
@@ -95,14 +104,15 @@ def _encode(value: Any, depth: int) -> bytes:
         return b"D" + _DECIMAL.pack(max(0, -int(exponent)), int(whole))
     if isinstance(value, datetime):
         return b"T" + _SECONDS.pack(calendar.timegm(value.utctimetuple()))
-    if isinstance(value, dict):
-        return b"F" + encode(value, depth)
-    if isinstance(value, list):
-        _check_depth(depth)
-        return b"A" + _sized(b"".join([_encode(each, depth + 1) for each in value]))
     if value is None:
         return b"V"
     raise ValueError(f"it has no form for this {type(value).__name__}")
+
+
+@lru_cache(maxsize=64, typed=True)
+def _flat_table(names: tuple[Any, ...], *values: object) -> bytes:
+    """Such as the record of a hop, which is the same in message after message."""
+    return b"F" + encode(dict(zip(names, values, strict=True)))
 
 
 def _decode(packed: bytes, at: int, depth: int) -> tuple[Any, int]:

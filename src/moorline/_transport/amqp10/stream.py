@@ -37,11 +37,11 @@ class Owner(Protocol):
         """Its session or connection is gone."""
 
 
-class Stream(asyncio.Protocol):
+class Stream(sockets.Reader):
     """``opened`` is done after the AMQP handshake, ``ended`` once the socket is released."""
 
     def __init__(self, endpoint: Endpoint, hostname: str) -> None:
-        self._loop = asyncio.get_running_loop()
+        super().__init__()
         self.opened: asyncio.Future[None] = self._loop.create_future()
         self.ended: asyncio.Future[BaseException] = self._loop.create_future()
         self.reason: BaseException | None = None  # why it is ending
@@ -107,17 +107,16 @@ class Stream(asyncio.Protocol):
         sockets.own(self, transport)
         self._socket.write(HEADER)
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: memoryview) -> None:
         self._watchdog.silent_checks = 0
         self.touch()
         try:
             if not self._sasl.succeeded and self._socket is not None:
-                self._socket.write(self._sasl.feed(data))
-                data = self._sasl.unread if self._sasl.succeeded else b""
-            rest = memoryview(data)
-            while rest and (room := self._engine.capacity()) > 0:
-                self._engine.push(rest[:room])
-                rest = rest[room:]
+                self._socket.write(self._sasl.feed(bytes(data)))
+                data = memoryview(self._sasl.unread if self._sasl.succeeded else b"")
+            while data and (room := self._engine.capacity()) > 0:
+                self._engine.push(data[:room])
+                data = data[room:]
             self._dispatch()
         except Exception as error:  # the login failed, or the engine is in an unknown state
             self.abort(error)
