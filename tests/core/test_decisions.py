@@ -36,9 +36,10 @@ def depth(value):
     return 0
 
 
-@given(values, st.integers(0, 4))
-def test_nesting_is_measured_without_parsing(value, limit):
-    assert _json.nests_deeper(json.dumps(value).encode(), limit) == (depth(value) > limit)
+@given(values, st.integers(0, 4), st.sampled_from([0, 8200, 10_000]))
+def test_nesting_is_measured_without_parsing(value, limit, width):
+    text = json.dumps(value).encode().rjust(width)
+    assert _json.nests_deeper(text, limit) == (depth(value) > limit)
 
 
 @given(st.dictionaries(strings, values), st.dictionaries(strings, values))
@@ -176,5 +177,7 @@ async def test_the_supervisor_restarts_only_a_crash_and_stops_in_reverse():
 
 @pytest.mark.parametrize("value", [float("nan"), [float("inf")], {"a": object()}, "\ud800"])
 def test_a_value_that_json_would_change_is_refused(value):
-    with pytest.raises(moorline.InvalidMessage):
-        _json.encode(value)
+    long = "x" * 10_000
+    for whole in (value, {"text": long, "in": [value]}, [long, (value,)], [long] * 70 + [value]):
+        with pytest.raises(moorline.InvalidMessage):
+            _json.encode(whole)

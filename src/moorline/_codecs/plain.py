@@ -24,7 +24,7 @@ class Json(MessageCodec):
     name, content_type = "json", "application/json"
 
     def write(self, message: Message, payload: Any) -> None:
-        message.body = _json.encode(payload)
+        message.body = _json.trimmed(_json.encode(payload))
 
     def read(self, message: Message, body: bytes) -> Contents:
         # Other content types are often wrong. But MessagePack's 49 would pass for JSON's 1.

@@ -14,6 +14,7 @@ from moorline._json.text import (
     encode,
     model_as_plain,
     nests_deeper,
+    trimmed,
 )
 
 __all__ = [
@@ -36,5 +37,6 @@ __all__ = [
     "model_as_plain",
     "nests_deeper",
     "projector",
+    "trimmed",
     "unchecked",
 ]

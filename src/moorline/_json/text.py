@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import math
 import re
 from typing import Any
 
@@ -14,6 +15,10 @@ from moorline._json import models
 #: How deeply arrays and objects may nest in an event, an argument or a result.
 MAX_DEPTH = 64
 TOO_DEEP = f"arrays and objects nest more than {MAX_DEPTH} levels deep"
+
+# Past so many bytes, it is quicker to look at a few values than to search their text.
+_LONG, _FEW = 8192, 64
+_WITHOUT_FLOATS = frozenset((str, bytes, int, bool, type(None)))
 
 _MASK = b'"**********"'
 _ASTERISK, _BRACKET = b"*["
@@ -50,7 +55,7 @@ def encode(value: object, max_depth: int = MAX_DEPTH) -> bytes:
     try:
         data = dumps(value)
         # msgspec writes NaN and infinity as null. To find is quicker than ``in``, for bytes.
-        if data.find(b"null") >= 0:
+        if not (len(data) > _LONG and _is_small_and_finite(value)) and data.find(b"null") >= 0:
             _check_finite(msgspec.to_builtins(value, enc_hook=_with_floats))
         if _ASTERISK in data and _MASK in data and _has_secret(value):
             raise ValueError(
@@ -65,11 +70,27 @@ def encode(value: object, max_depth: int = MAX_DEPTH) -> bytes:
     return data
 
 
+def trimmed(data: bytes) -> bytes:
+    """For JSON that is to be kept: msgspec leaves it in a block that is half as large again."""
+    return bytes(memoryview(data)) if len(data) > _LONG else data
+
+
 def model_as_plain(value: Any) -> Any:
     """For other formats' encoders: a Pydantic model as the values of its JSON."""
     if type(value) is not models.Upcast and not models.is_model(type(value)):
         raise TypeError(f"it has no form for a value of type {type(value).__qualname__}")
     return loads(encode(value))
+
+
+def _is_small_and_finite(value: object) -> bool:
+    """Whether it is a few plain values, of which none is NaN or infinity."""
+    found = [value]
+    for each in found:
+        if (type(each) is dict or type(each) is list) and len(found) + len(each) <= _FEW:
+            found += each.values() if isinstance(each, dict) else each
+        elif not (type(each) in _WITHOUT_FLOATS or (type(each) is float and math.isfinite(each))):
+            return False
+    return True
 
 
 def _with_floats(value: Any) -> Any:
@@ -106,7 +127,7 @@ def decode(data: bytes, max_depth: int = MAX_DEPTH, verbatim: bool = False) -> A
 
 def nests_deeper(data: bytes, limit: int) -> bool:
     """Whether JSON nests deeper than ``limit``, in linear time and without parsing it."""
-    if len(data) <= limit or (_BRACKET in data and data.count(b"[")) + data.count(b"{") <= limit:
+    if len(data) <= limit or _openings(data, limit + 1) <= limit:
         return False
     if b"\\" in data:
         data = data.replace(b"\\\\", b"").replace(b'\\"', b"")
@@ -121,3 +142,14 @@ def nests_deeper(data: bytes, limit: int) -> bool:
         for valley in _VALLEYS:
             brackets = brackets.replace(valley, b"")
     return True
+
+
+def _openings(data: bytes, enough: int) -> int:
+    """How many opening brackets it has, or at least ``enough``."""
+    start = data[:_LONG]
+    count = (_BRACKET in start and start.count(b"[")) + start.count(b"{")
+    for bracket in b"[{" if len(data) > _LONG else b"":  # to find is far quicker than to count
+        at = _LONG
+        while count < enough and (at := data.find(bracket, at) + 1):
+            count += 1
+    return count

@@ -11,6 +11,8 @@ import logging
 import math
 from functools import partial
 
+from msgspec.structs import replace
+
 from moorline._broker.outgoing import Destination, OnStop, Outgoing, cause_of
 from moorline._broker.session import Session
 from moorline._core.waiting import Condition
@@ -28,6 +30,7 @@ _REPLIES = Destination(
 )
 _SECOND_CHANCES = Destination("replies to missing callers", None, math.inf, math.inf, vital=False)
 _PROGRESS_TIMEOUT = 5.0
+_LARGE_REQUEST = 16 * 1024
 _MAX_UNCONFIRMED, _MAX_UNCONFIRMED_BYTES = 100_000, 256 * 1024 * 1024
 
 
@@ -51,7 +54,7 @@ class Replier:
         deadline = until if until < math.inf else self._patience()
         self._acknowledger.begin()
         self._count(1, len(message.body))
-        done = partial(self._first_try, job, call_id, message, until)
+        done = partial(self._first_try, _to_settle(job), call_id, message, until)
         self._submit(_REPLIES, Outgoing(message, deadline, done))
 
     def notify(self, queue: str, body: bytes) -> None:
@@ -104,3 +107,10 @@ class Replier:
             outgoing.done(NotSent("the bus was closed"))
         else:
             self._session.publisher(destination).submit(outgoing)
+
+
+def _to_settle(job: Job) -> Job:
+    """A large request, and all that was decoded from it, need not wait for its reply's confirm."""
+    if len(job.delivery.message.body) < _LARGE_REQUEST:
+        return job
+    return Job(replace(job.delivery, message=Message("", "", b"")))

@@ -239,7 +239,7 @@ def _wrap(fields: dict[str, Any]) -> bytes:
 
 
 def envelope(inner: str) -> bytes:
-    return _json.dumps({"oslo.version": "2.0", "oslo.message": inner})
+    return _json.trimmed(_json.dumps({"oslo.version": "2.0", "oslo.message": inner}))
 
 
 def unwrap(body: bytes, decode: Decode = _json.decode, max_depth: int = _json.MAX_DEPTH) -> Fields:
