@@ -21,6 +21,10 @@ scalars = st.one_of(
     st.integers(0, 2**32).map(lambda n: datetime.fromtimestamp(n, UTC)),
 )
 nested = st.recursive(scalars, lambda v: st.lists(v) | st.dictionaries(names, v), max_leaves=4)
+symbols = ascii_names.map(proton.symbol)
+alike = [kind(1) for kind in (bool, int, float, proton.int32, proton.uint, proton.timestamp)]
+items = st.sampled_from([None, *alike, "é" * 127 + "a", "é" * 128]) | symbols | names
+items |= nested.map(values.typed)
 messages = st.builds(
     Message,
     exchange=names,
@@ -56,6 +60,13 @@ def test_damaged_bytes_are_a_defect_and_never_an_error(message, data):
         found, redeliveries, defect = codec.decode(each, "q", rabbitmq=True)
         assert redeliveries >= 0
         assert defect is None or found.body == each
+
+
+@given(st.lists(items, max_size=5) | st.dictionaries(names | symbols, items, max_size=3))
+def test_a_section_is_written_as_proton_writes_it(value):
+    data = proton.Data()
+    data.put_object(proton.Described(proton.ulong(values.PROPERTIES), value))
+    assert values.write_sections((values.PROPERTIES, value)) == bytes(data.encode())
 
 
 def test_a_body_of_several_sections_is_kept_whole():

@@ -3,6 +3,7 @@
 import re
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
+from functools import lru_cache
 from typing import Any
 from urllib.parse import quote, urlencode
 
@@ -162,5 +163,6 @@ def _fault(status: int, text: str) -> Fault:
     return rabbitmq.refusal(text, status == 403)
 
 
+@lru_cache(maxsize=1024)
 def _path(kind: str, *names: str) -> str:
     return "/".join(("", kind, *(quote(name, safe="") for name in names)))

@@ -1,9 +1,11 @@
 """AMQP 1.0's typed values as Python's plain ones, and back."""
 
+import struct
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
+from functools import lru_cache
 from itertools import chain
 from typing import Any
 from uuid import UUID
@@ -34,6 +36,14 @@ _DECIMALS = {
 _MAX_VALUES = 2**16  # what Proton takes in one section
 _SECTION_COST = 16  # in values
 
+_SECTION = struct.Struct(">HBBII")  # two for its descriptor; list or map; size; count
+_SMALL_NUMBER, _LIST, _MAP, _NULL, _SHORT_STRING = 0x53, 0xD0, 0xD1, b"\x40", b"\xa1"
+_FEW = 256
+# Equal values of one of these types have equal bytes.
+_EXACT = frozenset((type(None), bool, int, str, proton.symbol)).union(
+    (proton.timestamp, proton.int32, proton.ubyte, proton.uint)
+)
+
 #: What reading or writing a value can raise, when it is not one that AMQP and Python both have.
 ERRORS = (proton.ProtonException, ValueError, TypeError, KeyError, OverflowError, RecursionError)
 
@@ -60,10 +70,7 @@ def read_sections(payload: bytes) -> dict[int, Any]:
 
 
 def write_sections(*sections: tuple[int, Any]) -> bytes:
-    data = proton.Data()
-    for code, value in sections:
-        data.put_object(proton.Described(proton.ulong(code), value))
-    return bytes(data.encode())
+    return b"".join([_section(code, value) for code, value in sections])
 
 
 def symbols(field: Any) -> Sequence[str]:
@@ -155,6 +162,34 @@ def _count(value: Any) -> int:
             raise ValueError("two keys of a map are the same as text")
         return 1 + sum(map(_count, value.values()))
     return 1 + sum(map(_count, value)) if isinstance(value, list | proton.Array) else 1
+
+
+def _section(code: int, value: Any) -> bytes:
+    """Proton's own bytes. A flat list or map is put together here, which is much quicker."""
+    is_map = type(value) is dict
+    items = list(chain(*value.items()) if is_map else value if type(value) is list else ())
+    if not (0 < len(items) < _FEW and _EXACT.issuperset(map(type, items))):
+        return _write(proton.Described(proton.ulong(code), value))
+    packed, kind = b"".join(map(_item, items)), _MAP if is_map else _LIST
+    return _SECTION.pack(_SMALL_NUMBER, code, kind, len(packed) + 4, len(items)) + packed
+
+
+def _item(value: Any) -> bytes:
+    if value is None:
+        return _NULL
+    if type(value) is not str:
+        return _write_common(value)
+    text = value.encode()  # ids differ each time
+    return _SHORT_STRING + len(text).to_bytes() + text if len(text) < 256 else _write(value)
+
+
+def _write(value: Any) -> bytes:
+    data = proton.Data()
+    data.put_object(value)
+    return bytes(data.encode())
+
+
+_write_common = lru_cache(maxsize=1024, typed=True)(_write)
 
 
 def _read(payload: memoryview) -> tuple[Any, int]:
