@@ -1,6 +1,6 @@
 """How fast an exchange link drains a backlog, beside RabbitMQ's federation plugin.
 
-    uv run python -m benchmarks.links [--messages 50000] [--rounds 3]
+    uv run python -m benchmarks.links [--messages 35000] [--rounds 3] [--delay 0.05]
 
 Both carry persistent 200-byte messages between two one-node brokers into a quorum queue, with a
 prefetch of 1,000, acknowledging on confirm. The delay is added between the downstream's site, where
@@ -13,6 +13,8 @@ import itertools
 import multiprocessing
 import statistics
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 from moorline import links
 from moorline._broker import declarations
@@ -70,7 +72,7 @@ async def measure(up, down, subject, delay, count):
             runner.start()
         async with sink.connection() as connection:
             marks = []
-            for goal in (count // 10, count):  # timed from when it is under way
+            for goal in (0.1 * count, 0.9 * count):  # timed while it is under way
                 while (arrived := (await connection.inspect("sink")).ready) < goal:
                     await asyncio.sleep(0.05)
                 marks.append((arrived, time.monotonic()))
@@ -83,21 +85,21 @@ async def measure(up, down, subject, delay, count):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
-    for name, default in {"messages": 50_000, "rounds": 3}.items():
-        parser.add_argument(f"--{name}", type=int, default=default)
-    options, rates = parser.parse_args(), {}
-    plugins = ["rabbitmq_federation"]
-    with Cluster(1, plugins=plugins) as up, Cluster(1, plugins=plugins) as down:
+    for name, default in {"messages": 35_000, "rounds": 3, "delay": 0.0}.items():
+        parser.add_argument(f"--{name}", type=type(default), default=default)
+    options, rates = parser.parse_args(), {"plugin": [], "moorline": []}
+    with ExitStack() as stack:
+        with ThreadPoolExecutor() as threads:
+            sites = [Cluster(1, plugins=["rabbitmq_federation"]) for _ in range(2)]
+            up, down = threads.map(stack.enter_context, sites)
         print(f"RabbitMQ {'.'.join(map(str, up.version))}, {vars(options)}")
-        for _, delay, subject in itertools.product(
-            range(options.rounds), (0, 0.05), ("plugin", "moorline")
-        ):
-            rate = asyncio.run(measure(up, down, subject, delay, options.messages))
-            rates.setdefault((delay, subject), []).append(rate)
-    for (delay, subject), found in rates.items():
-        rate, plugin = statistics.median(found), statistics.median(rates[delay, "plugin"])
+        for _, subject in itertools.product(range(options.rounds), rates):
+            rate = asyncio.run(measure(up, down, subject, options.delay, options.messages))
+            rates[subject].append(rate)
+    for subject, found in rates.items():
+        rate, plugin = statistics.median(found), statistics.median(rates["plugin"])
         spread = f"({min(found):.0f} to {max(found):.0f})"
-        print(f"{delay * 1000:2.0f} ms {subject:9} {rate:6.0f}/s {spread}, {rate / plugin:.0%}")
+        print(f"{subject:9} {rate:6.0f}/s {spread}, {rate / plugin:.0%}")
 
 
 if __name__ == "__main__":
