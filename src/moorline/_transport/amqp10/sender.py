@@ -77,6 +77,8 @@ class Sender(Channel):
         if (refusal := target.refusal) is not None:
             verdict = refusal if isinstance(refusal, Refused) else self._unroutable(mandatory)
             return self._turn_away(done, verdict)
+        if target in self._wanted:  # until ``on_change`` finds room. Asking Proton is slow.
+            return False
         if not target.attached or self._window_closed or target.link.credit <= 0:
             self._wanted.add(target)
             return False
@@ -88,7 +90,6 @@ class Sender(Channel):
                 f"message size {len(payload)} is larger than max size {target.max_size}"
             )
         self._owed[transmit(target.link, payload)] = message, mandatory, done
-        self._wanted.discard(target)
         self._stream.backed_up.add(self)
         self._stream.touch()
         return True
