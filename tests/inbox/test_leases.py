@@ -179,7 +179,7 @@ async def test_an_outage_longer_than_the_lease_does_not_make_the_living_look_dea
 async def test_a_frozen_worker_holds_up_only_its_own_messages(
     bus, open_inbox, monkeypatch, frozen_in
 ):
-    frozen, thaw, got, take = [], threading.Event(), [], _store.take
+    frozen, thaw, got = [], threading.Event(), []
     monkeypatch.setattr("moorline.inbox._processor.BOOKKEEPING_CONNECTIONS", 1)
 
     def freeze():
@@ -191,8 +191,9 @@ async def test_a_frozen_worker_holds_up_only_its_own_messages(
         freeze()
         got.append(n)
 
-    if frozen_in == "its claim":
-        monkeypatch.setattr(_store, "take", lambda *arguments: (take(*arguments), freeze())[0])
+    for name in ("take", "take_all") if frozen_in == "its claim" else ():
+        take = getattr(_store, name)
+        monkeypatch.setattr(_store, name, lambda *a, take=take: (take(*a), freeze())[0])
     service = subscriber(in_transaction if frozen_in == "its handler" else lambda n: got.append(n))
     async with bus.serve(service, inbox=open_inbox(transactions=1)) as first:
         await bus.publish("e", 1, id="1")

@@ -28,6 +28,8 @@ def _compile(_: _Now, compiler: SQLCompiler, **options: Any) -> str:
 
 #: Milliseconds since 1970.
 NOW: sa.ColumnElement[int] = _Now()
+#: The same, for statements that are written as text.
+POSTGRESQL_NOW = _SQL["postgresql"]
 
 
 def from_now(seconds: float) -> sa.ColumnElement[int]:

@@ -1,6 +1,7 @@
 """From a URL or the application's engine to connections, and from their errors to ours."""
 
 import os
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
@@ -39,6 +40,7 @@ _PATIENCE: dict[str, dict[str, int]] = {
 _PATIENCE["psycopg_async"] = _PATIENCE["psycopg2"] = _PATIENCE["psycopg"]
 
 _IDLE = 5
+_JUST_USED = 0.5  # seconds
 
 # A parent's pools. Collected, their connections could be closed for the parent too.
 _inherited: list[sa.Pool] = []
@@ -47,8 +49,14 @@ _inherited: list[sa.Pool] = []
 class Database:
     """An engine made from a URL is ours to tune and close. The application's is only borrowed."""
 
-    def __init__(self, target: Target, connections: int = 5, *, autocommit: int = 0) -> None:
-        """``autocommit`` is how many connections ``run_stepwise`` may use besides."""
+    def __init__(
+        self, target: Target, connections: int = 5, *, autocommit: int = 0, retries: bool = False
+    ) -> None:
+        """``autocommit`` is how many connections ``run_stepwise`` may use besides.
+
+        A user that ``retries`` after an error is spared the ping of a connection it has just used.
+        """
+        self._retries = retries
         self._connections = connections
         self._pid = os.getpid()
         self._behind_pooler = False
@@ -211,12 +219,12 @@ class Database:
         if driver == "asyncpg" and self._behind_pooler:
             settings = poolers.ASYNCPG_OPTIONS
         try:
-            return create(
+            engine = create(
                 self.url.set(drivername=f"{backend}+{driver}"),
                 connect_args={k: v for k, v in settings.items() if k not in query},
                 pool_size=size,
                 max_overflow=0,
-                pool_pre_ping=backend != "sqlite",
+                pool_pre_ping=backend != "sqlite" and not self._retries,
                 hide_parameters=True,
                 **options,
             )
@@ -227,6 +235,24 @@ class Database:
         except (exc.ArgumentError, TypeError, ValueError) as error:
             why = urls.redact(self.url, error)
             raise ConfigError(f"bad driver or option in the database URL: {why}") from None
+        if backend != "sqlite" and self._retries:
+            _ping_after_a_pause(getattr(engine, "sync_engine", engine))
+        return engine
+
+
+def _ping_after_a_pause(engine: Any) -> None:
+    dialect = engine.dialect
+
+    def ping(connection: object, pooled: sa.pool.ConnectionPoolEntry, _: object) -> None:
+        now = time.monotonic()
+        last, pooled.info["used"] = pooled.info.get("used", now), now
+        if now - last > _JUST_USED:
+            try:
+                dialect.do_ping(connection)
+            except Exception:  # drivers raise all kinds
+                raise exc.InvalidatePoolError from None  # the pool opens another
+
+    sa.event.listen(engine, "checkout", ping)
 
 
 def check_transactional(db: sa.Connection) -> None:

@@ -297,7 +297,7 @@ class EventProcessor(Pipeline[EventJob]):
         known_as = (
             None if id is None else repr((self._subscription.own.queue, job.name, id, *scope))
         )
-        return ClaimSpec(known_as, True, lambda: job.delivery.live)
+        return ClaimSpec(known_as, True, lambda: job.delivery.live, success=b"")
 
     def _conclude(self, job: EventJob, result: object, error: BaseException | None) -> bytes | None:
         if error is None:

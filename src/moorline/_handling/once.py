@@ -35,6 +35,7 @@ class ClaimSpec:
     sent_at: int | None = None
     repeated: bool = False  # another copy of it may have run
     batch: BatchSpec | None = None  # in place of an id
+    success: bytes | None = None  # the outcome of any run that succeeds, if that is known
 
 
 @dataclass(frozen=True, slots=True)

@@ -28,7 +28,7 @@ class Inbox:
         self.lease = seconds("lease", lease)
         self.transactions = whole_number("transactions", transactions, 1000)
         self._database = Database(
-            database, transactions + 1, autocommit=BOOKKEEPING_CONNECTIONS + 1
+            database, transactions + 1, autocommit=BOOKKEEPING_CONNECTIONS + 1, retries=True
         )
         if create:
             SCHEMA.create(self._database)

@@ -8,7 +8,7 @@ claim is part of that transaction, so it vanishes the moment that its worker doe
 import asyncio
 import hashlib
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from contextlib import AsyncExitStack, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
@@ -26,6 +26,7 @@ from moorline._handling.runner import NotStarted
 from moorline._handling.signature import Signature
 from moorline._threads.queries import Queries
 from moorline.inbox import _store
+from moorline.inbox._groups import GroupCommit
 from moorline.inbox._inbox import BOOKKEEPING_CONNECTIONS, Inbox
 from moorline.inbox._lease import Lease
 from moorline.inbox._store import Claim
@@ -37,6 +38,7 @@ T = TypeVar("T")
 
 _SWEEP_INTERVAL = 10.0
 _KEEP_PAST_DEADLINE = 600.0
+_LARGEST_IN_GROUP = 16 * 1024  # bytes of an outcome. A larger one would slow the others down.
 
 
 class InboxProcessor:
@@ -78,6 +80,9 @@ class InboxProcessor:
             await self._queries.call(self._lease.begin)
             stack.push_async_callback(self._leave)
             self._lease.keep(partial(self._note, self._lease))
+            self._has_groups = self._database.engine.dialect.name in ("postgresql", "sqlite")
+            self._claims = self._groups_of(_store.take_all, stack)
+            self._records = self._groups_of(_store.finish_all, stack)
             for name, chore in (
                 ("inbox records", self._keep_records),
                 ("inbox sweep", self._keep_sweeping),
@@ -101,6 +106,14 @@ class InboxProcessor:
         finally:
             self._note(claim, None)
 
+    def _groups_of(
+        self, statement: Callable[[Any, Sequence[T]], list[bool]], stack: AsyncExitStack
+    ) -> GroupCommit[T]:
+        commit = partial(self._queries.call, self._database.run_stepwise, statement)
+        groups: GroupCommit[T] = GroupCommit(self._bookkeeping, commit)
+        stack.push_async_callback(groups.stop)
+        return groups
+
     def _claim(self, spec: ClaimSpec) -> Claim:
         identity = new_id() if spec.id is None else spec.id
         retention = self._inbox.retention
@@ -122,15 +135,17 @@ class InboxProcessor:
 
     async def _persist(self, work: Work, claim: Claim) -> bytes | NotRun | None:
         backoff, in_doubt = Backoff(), False
+        in_group = self._has_groups and claim.batch is None and not claim.doubtful
         transactional = work.transaction is not None
         while work.spec.wanted():
             try:
                 async with self._transactions if transactional else nullcontext():
                     if work.spec.wanted():
-                        return await self._attempt(work, claim, transactional)
+                        return await self._attempt(work, claim, transactional, in_group)
                     break
             except NotStarted as not_started:
                 [why] = not_started.args
+            in_group = False  # what holds it up could hold up a group
             if isinstance(why, DatabaseError):
                 self._note(claim, why)
                 in_doubt = True  # the claim may have been committed all the same
@@ -146,14 +161,12 @@ class InboxProcessor:
             self._record_later(claim, None)
         return NotRun.UNWANTED
 
-    async def _attempt(self, work: Work, claim: Claim, transactional: bool) -> bytes | None:
+    async def _attempt(
+        self, work: Work, claim: Claim, transactional: bool, in_group: bool
+    ) -> bytes | None:
         if not (transactional and work.spec.rerunnable):
-            try:
-                found = await self._ask(_store.take, claim, work.spec.rerunnable)
-            except DatabaseError as error:
-                raise NotStarted(error) from None
-            if found is not None:
-                raise NotStarted(found)
+            if not (in_group and await self._claims.join(claim)):
+                await self._take_alone(claim, work.spec.rerunnable)
             if not work.spec.wanted():  # the claim took long, or this process was paused
                 await self._record(claim, None)
                 raise NotStarted(NotRun.BUSY)
@@ -162,7 +175,23 @@ class InboxProcessor:
         self._note(claim, None)
         return await self._record(claim, work.conclude(*await work.run(None)))
 
+    async def _take_alone(self, claim: Claim, rerunnable: bool) -> None:
+        try:
+            found = await self._ask(_store.take, claim, rerunnable)
+        except DatabaseError as error:
+            raise NotStarted(error) from None
+        if found is not None:
+            raise NotStarted(found)
+
     async def _record(self, claim: Claim, outcome: bytes | None) -> bytes | None:
+        if (
+            self._has_groups
+            and claim.batch is None
+            and outcome is not None
+            and len(outcome) <= _LARGEST_IN_GROUP
+            and await self._records.join((claim, outcome))
+        ):
+            return outcome
         try:
             await self._ask(_store.finish, claim, outcome)
         except DatabaseError:  # the handler has run, so its caller need not wait for this
@@ -186,6 +215,7 @@ class InboxProcessor:
         outcome: bytes | None = result
         if error is None:
             return outcome
+        claim = replace(claim, is_ahead=transaction.ended_ahead)
         if (failure := work.conclude(None, error)) is None:
             return await self._record(claim, None)  # the database may have committed the claim
         backoff = Backoff()

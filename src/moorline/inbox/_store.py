@@ -1,12 +1,13 @@
 """The inbox's tables, which are a stored format, and all of its SQL."""
 
+import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import sqlalchemy as sa
 
-from moorline._database.clock import NOW, from_now
+from moorline._database.clock import NOW, POSTGRESQL_NOW, from_now
 from moorline._database.schema import (
     BYTES,
     TABLE_OPTIONS,
@@ -21,6 +22,8 @@ from moorline._database.schema import (
 from moorline._handling.once import BatchSpec, NotRun
 
 SWEEP_BATCH = 500
+#: Seconds for which a record that is written ahead of its handler's run is kept besides.
+AHEAD = 1.0
 
 _Milliseconds = int | sa.ColumnElement[int]
 
@@ -69,6 +72,8 @@ class Claim:
     batch: BatchSpec | None = field(default=None, compare=False)
     #: Those of the batch's ids that it took at the last try.
     taken: list[str] = field(default_factory=list, compare=False)
+    #: Its record may have been written ahead of the handler's run, and then proves nothing.
+    is_ahead: bool = field(default=False, compare=False)
 
     @property
     def expiry(self) -> sa.ColumnElement[int]:
@@ -102,6 +107,42 @@ def take(db: sa.Connection, claim: Claim, rerunnable: bool) -> bytes | NotRun | 
         return NotRun.ABANDONED
     take_over = sa.update(_CLAIMS).where(_unfinished(claim.id, token)).values(ours)
     return None if db.execute(take_over).rowcount else NotRun.BUSY
+
+
+def take_all(db: sa.Connection, claims: Sequence[Claim]) -> list[bool]:
+    """Whether each was new, and is ours now. None is doubtful or a batch. Not for MariaDB."""
+    if db.dialect.name == "sqlite":
+        return [take(db, claim, False) is None for claim in claims]
+    ours = _write_all(db, _TAKE_ALL, [(claim, None) for claim in claims])
+    return [claim.token in ours for claim in claims]
+
+
+def finish_all(db: sa.Connection, records: Sequence[tuple[Claim, bytes]]) -> list[bool]:
+    """As ``finish`` for each. None is a batch. Not for MariaDB."""
+    if db.dialect.name == "sqlite":
+        for record in records:
+            finish(db, *record)
+    else:
+        _write_all(db, _FINISH_ALL, records)
+    return [True] * len(records)
+
+
+def _write_all(
+    db: sa.Connection, statement: sa.TextClause, records: Sequence[tuple[Claim, bytes | None]]
+) -> set[str]:
+    """The tokens of the rows that were written."""
+    rows = [
+        {
+            "id": claim.id,
+            "worker": claim.worker,
+            "token": claim.token,
+            "outcome": None if outcome is None else outcome.hex(),
+            "keep": int(claim.keep * 1000),
+            "kept_until": claim.kept_until,
+        }
+        for claim, outcome in records
+    ]
+    return set(db.scalars(statement, {"rows": json.dumps(rows)}).all())
 
 
 def _take_batch(
@@ -174,6 +215,22 @@ def _vouch(db: sa.Connection, claim: Claim) -> NotRun | None:
     return NotRun.FORGOTTEN
 
 
+def lock_and_insert(db: sa.Connection, claim: Claim, outcome: bytes | None) -> bool:
+    """``try_lock`` and ``take`` in one round trip, on PostgreSQL. If False, ask those."""
+    if db.dialect.name != "postgresql" or claim.batch is not None:
+        return False
+    values = {
+        "id": claim.id,
+        "worker": claim.worker,
+        "token": claim.token,
+        "outcome": outcome,
+        "keep": int((claim.keep + AHEAD) * 1000),
+        "kept_until": claim.kept_until,
+        "key": _lock_of(claim),
+    }
+    return db.execute(_LOCK_AND_INSERT, values).rowcount == 1
+
+
 def try_lock(db: sa.Connection, claim: Claim) -> bool:
     """Before ``take`` in a handler's transaction. PostgreSQL has no insert that does not wait.
 
@@ -181,8 +238,11 @@ def try_lock(db: sa.Connection, claim: Claim) -> bool:
     """
     if db.dialect.name != "postgresql" or claim.batch is not None:
         return True
-    key = sa.literal(int(claim.id[:15], 16), sa.BigInteger)
-    return bool(db.scalar(sa.select(sa.func.pg_try_advisory_xact_lock(key))))
+    return bool(db.scalar(_TRY_LOCK, {"key": _lock_of(claim)}))
+
+
+def _lock_of(claim: Claim) -> int:
+    return int(claim.id[:15], 16)
 
 
 def finish(db: sa.Connection, claim: Claim, outcome: bytes | None) -> None:
@@ -191,6 +251,9 @@ def finish(db: sa.Connection, claim: Claim, outcome: bytes | None) -> None:
         if ids := _ids_of(claim.batch):
             _finish_batch(db, claim, ids, outcome)
         return
+    if claim.is_ahead:
+        ours = (_CLAIMS.c.id == claim.id) & (_CLAIMS.c.token == claim.token)
+        db.execute(sa.update(_CLAIMS).where(ours).values(outcome=None))
     if outcome is None:
         db.execute(sa.delete(_CLAIMS).where(_unfinished(claim.id, claim.token)))
         return
@@ -258,3 +321,33 @@ _FINISH = (
         )
     )
 )
+
+# The rest are PostgreSQL's. They are text, since SQLAlchemy 2.0 compiles ON CONFLICT every time.
+_INSERT = "INSERT INTO moorline_inbox AS old (id, worker, token, outcome, expires_at)"
+_TRY_LOCK = sa.text("SELECT pg_try_advisory_xact_lock(:key)")
+_LOCK_AND_INSERT = sa.text(f"""
+    {_INSERT}
+    SELECT :id, :worker, :token, CAST(:outcome AS bytea),
+        GREATEST({POSTGRESQL_NOW} + :keep, :kept_until)
+    WHERE pg_try_advisory_xact_lock(:key)
+    ON CONFLICT DO NOTHING
+""")
+
+# In order, so that two groups cannot deadlock. A row that stays locked fails the group, or it would
+# hold up the other members. The setting ends with the statement, which is its own transaction.
+_INSERT_ALL = f"""
+    {_INSERT}
+    SELECT id, worker, token, decode(outcome, 'hex'), GREATEST({POSTGRESQL_NOW} + keep, kept_until)
+    FROM json_to_recordset(CAST(:rows AS json))
+        AS given (id text, worker text, token text, outcome text, keep bigint, kept_until bigint)
+    WHERE (SELECT set_config('lock_timeout', '50ms', true)) IS NOT NULL
+    ORDER BY id COLLATE "C"
+"""
+_TAKE_ALL = sa.text(f"{_INSERT_ALL} ON CONFLICT DO NOTHING RETURNING token")
+# An UPDATE with a join would keep the plan that was made while the table was small, and scan it.
+_FINISH_ALL = sa.text(f"""
+    {_INSERT_ALL}
+    ON CONFLICT (id) DO UPDATE SET outcome = excluded.outcome, expires_at = excluded.expires_at
+    WHERE old.token = excluded.token AND old.outcome IS NULL
+    RETURNING token
+""")

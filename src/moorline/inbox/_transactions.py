@@ -1,10 +1,15 @@
-"""Runs a handler inside the transaction that records its message as done."""
+"""Runs a handler inside the transaction that records its message as done.
+
+Nobody sees that record before the commit. So where the outcome of a success is known, as an event's
+is, the claim is written as the finished record, and nothing is left to write after the handler.
+"""
 
 import inspect
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import sqlalchemy as sa
 
@@ -34,6 +39,10 @@ class Transaction:
         self._work = work
         self._claim = claim
         self._started = False
+        self._began = 0.0
+        self._is_ahead = False  # it wrote the record ahead, and has not come to its own commit
+        #: It ended so. If that record is there, the handler has committed it through the driver.
+        self.ended_ahead = False
 
     def run(self) -> bytes | None:
         with self._until_started(), self._database.engine.begin() as db:
@@ -52,13 +61,7 @@ class Transaction:
 
     def _begin(self, db: sa.Connection) -> None:
         poolers.adapt(db)
-        found: bytes | NotRun | None = NotRun.BUSY
-        if _store.try_lock(db, self._claim):
-            # A doubtful claim was committed, and so vouched for, before this transaction.
-            found = _store.take(
-                db, replace(self._claim, doubtful=False), self._work.spec.rerunnable
-            )
-        if isinstance(found, bytes | NotRun):
+        if (found := self._take(db)) is not None:
             raise NotStarted(found)
         if not self._work.spec.wanted():  # the claim took long, or this process was paused
             raise NotStarted(NotRun.BUSY)
@@ -66,6 +69,17 @@ class Transaction:
         self._started = True
         if self._on_start is not None:
             self._on_start()
+
+    def _take(self, db: sa.Connection) -> bytes | NotRun | None:
+        spec, self._began = self._work.spec, time.monotonic()
+        ahead = spec.success if db.dialect.driver == "psycopg" else None  # see _is_intact
+        if spec.rerunnable and _store.lock_and_insert(db, self._claim, ahead):
+            self._is_ahead = ahead is not None
+            return None
+        if not _store.try_lock(db, self._claim):
+            return NotRun.BUSY
+        # A doubtful claim was committed, and so vouched for, before this transaction.
+        return _store.take(db, replace(self._claim, doubtful=False), spec.rerunnable)
 
     def _call_plain(self, db: object) -> object:
         if inspect.isawaitable(result := self._work.call(db)):
@@ -75,7 +89,12 @@ class Transaction:
     def _end(self, db: sa.Connection, result: object) -> bytes | None:
         self._checkpoint(db, "RELEASE SAVEPOINT")
         outcome = self._work.conclude(result, None)
-        _store.finish(db, self._claim, outcome)
+        is_recent = time.monotonic() < self._began + _store.AHEAD
+        if not self._is_ahead:
+            _store.finish(db, self._claim, outcome)
+        elif not (is_recent and outcome == self._work.spec.success and _is_intact(db)):
+            _store.finish(db, replace(self._claim, is_ahead=True), outcome)
+        self._is_ahead = False
         return outcome
 
     def _checkpoint(self, db: sa.Connection, verb: str) -> None:
@@ -95,11 +114,19 @@ class Transaction:
                 raise
             why = error if isinstance(error, DatabaseError) else self._database.translate(error)
             raise NotStarted(why) from None
+        finally:
+            self.ended_ahead = self._is_ahead
+
+
+def _is_intact(db: sa.Connection) -> bool:
+    """After an error that the handler caught, PostgreSQL would take a commit for a rollback."""
+    driver: Any = db.connection.driver_connection
+    return db.in_transaction() and driver.info.transaction_status.name == "INTRANS"
 
 
 @contextmanager
 def _no_commit(db: sa.Connection | None) -> Iterator[None]:
-    """A commit part of the way through would record the message as claimed by a living worker."""
+    """A commit part of the way through would record the message as claimed, or even as done."""
 
     def refuse(connection: sa.Connection) -> None:
         connection.invalidate()
