@@ -2,8 +2,9 @@
 
 import json
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import sqlalchemy as sa
@@ -11,6 +12,7 @@ from sqlalchemy.dialects import mysql, postgresql, sqlite
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 
+from moorline import _json
 from moorline._database.engines import Database, is_mariadb
 from moorline._errors import ConfigError, DatabaseError
 
@@ -208,6 +210,24 @@ def among(
     return column.in_(ids)
 
 
+def as_list(dialect: str, values: Iterable[int | str]) -> object:
+    """The value of ``is_in``'s parameter. One text is many times faster than a long list."""
+    return list(values) if dialect in _MYSQL else _json.encode(list(values)).decode()
+
+
+def is_in(dialect: str, column: sa.ColumnElement[Any], parameter: str) -> sa.ColumnElement[bool]:
+    """On PostgreSQL it uses no index."""
+    if dialect in _MYSQL:
+        return column.in_(sa.bindparam(parameter, expanding=True))
+    listed = sa.bindparam(parameter, type_=sa.Text)
+    if dialect == "sqlite":
+        return column.in_(sa.select(sa.func.json_each(listed).table_valued("value")))
+    each = sa.func.json_array_elements_text(sa.cast(listed, sa.JSON))
+    kind = sa.Text() if isinstance(column.type, sa.String) else column.type
+    # With IS TRUE it is always a look-up in a hash table, and never a join that may be misjudged.
+    return column.in_(sa.select(sa.cast(each, kind))).is_(sa.true())
+
+
 def _array_of(ids: Sequence[str]) -> sa.ColumnElement[Any]:
     """As one text, which drivers send many times faster than a list. No id has a comma."""
     return sa.func.string_to_array(",".join(ids), ",")
@@ -250,16 +270,29 @@ def _inserted(connection: sa.Connection, insert: sa.Insert) -> int:
 
 
 def delete_rows(connection: sa.Connection, table: sa.Table, /, **keys: Sequence[Any]) -> None:
-    """Each keyword is a column, with its value in each of the rows."""
-    rows = [dict(zip(keys, row, strict=True)) for row in zip(*keys.values(), strict=True)]
-    if not rows:
+    """Each keyword is a column, with its value in each of the rows. One of them is ``id``."""
+    if not keys["id"]:
         return
-    delete, columns = sa.delete(table), [table.c[name] for name in keys]
-    if connection.dialect.name in _MYSQL:
-        # Given a list, InnoDB may scan the table, and then waits on every uncommitted row.
-        connection.execute(delete.where(*(c == sa.bindparam(c.name) for c in columns)), rows)
-    elif connection.dialect.name == "postgresql":  # arrays, so that it is one prepared statement
-        among = (c == sa.any_(sa.literal(list(keys[c.name]), sa.ARRAY(c.type))) for c in columns)
-        connection.execute(delete.where(*among))
-    else:
-        connection.execute(delete.where(*(c.in_(keys[c.name]) for c in columns)))
+    delete = _delete(dialect := connection.dialect.name, table, *keys)
+    if dialect in _MYSQL:
+        rows = [dict(zip(keys, row, strict=True)) for row in zip(*keys.values(), strict=True)]
+        connection.execute(delete, rows)
+        return
+    lists = {name: as_list(dialect, values) for name, values in keys.items()}
+    if dialect == "postgresql":
+        lists["id"] = ",".join(map(str, keys["id"]))
+    connection.execute(delete, lists)
+
+
+@cache
+def _delete(dialect: str, table: sa.Table, *names: str) -> sa.Delete:
+    def matches(column: sa.Column[Any]) -> sa.ColumnElement[bool]:
+        if dialect in _MYSQL:
+            # Given a list, InnoDB may scan the table, and then waits on every uncommitted row.
+            return column == sa.bindparam(column.name)
+        if dialect == "postgresql" and column.name == "id":
+            ids = sa.func.string_to_array(sa.bindparam("id", type_=sa.Text), ",")
+            return column == sa.any_(sa.cast(ids, sa.ARRAY(column.type)))
+        return is_in(dialect, column, column.name)
+
+    return sa.delete(table).where(*(matches(table.c[name]) for name in names))

@@ -40,6 +40,7 @@ log = logging.getLogger("moorline")
 T = TypeVar("T")
 
 _POLL = 0.05  # also how long confirmed rows may wait for a batch to fill
+_QUICK_POLL = 0.005  # just after an event, in place of the notifications that writers then omit
 _STOP_TIMEOUT = 2.0
 _REST_AFTER_SEARCH = 9  # times as long as it took to read past the busy keys' rows
 
@@ -69,7 +70,7 @@ class Relay:
         self._database_down = False
         self._logged = State.STANDBY
         self._reported: tuple[State | None, float] = None, -math.inf
-        self._next_search = -math.inf
+        self._next_search = self._last_read = -math.inf
         self._stopping = False
         self._news = False
         self._woken = Condition()
@@ -175,18 +176,32 @@ class Relay:
             await self._work(sender)
 
     async def _work(self, sender: OutboxSender) -> None:
-        read, more = await self._exchange(sender, BATCH)
-        if read >= BATCH:
+        batch = max(BATCH, 2 * len(sender.confirmed))  # a fast flow needs rows in reserve
+        read, more = await self._exchange(sender, batch)
+        now = self._session.loop.time()
+        if read:
+            self._last_read = now
+        elif not more:
+            self._listener.request()
+        if read >= batch:
             return
+        enough = max(BATCH, len(sender.in_hand) // 2)
 
         def worthwhile() -> bool:
             finished = len(sender.confirmed) + len(sender.set_aside)
             return sender.over or (
-                finished >= BATCH or (finished > 0 and not sender.in_flight) if more else self._news
+                finished >= enough or (finished > 0 and not sender.in_flight)
+                if more
+                else self._news
             )
 
-        asleep = self._listener.listening and not more and not sender.in_hand
-        await self._pause(self._lease / 5 if asleep else _POLL, worthwhile)
+        if more or not self._listener.connected:
+            pause = _POLL
+        elif self._listener.listening:
+            pause = _POLL if sender.in_hand else self._lease / 5
+        else:
+            pause = min(max(_QUICK_POLL, now - self._last_read), _POLL)
+        await self._pause(pause, worthwhile)
 
     async def _report(self) -> bool:
         """Renew the lease if that is due or the state has changed. True if this relay holds it."""
@@ -248,18 +263,19 @@ class Relay:
                 _store.hold(db, row, parked, clip(reason))
             _store.delete(db, sent, held_too)
 
-        def read(db: sa.Connection) -> tuple[list[Row], bool]:
-            intake, layout = Intake(kept, batch), self._layout
+        def read(db: sa.Connection, intake: Intake) -> tuple[list[Row], bool]:
+            layout = self._layout
             more = self._choose(db, intake, flowing)
             rows = _store.fetch(db, layout, intake.chosen)
             if not layout.has_messages and any(row.event_key for row in rows):
                 self._layout = layout_of(db)  # a table that is new may have their predecessors
-            return (rows, more) if self._layout is layout else read(db)
+            return (rows, more) if self._layout is layout else read(db, Intake(kept, batch))
 
         def write_and_read() -> tuple[list[Row], bool]:
             if finished:
                 self._database.run_briefly(write)
-            return self._database.run(read) if Intake(kept, batch).has_room else ([], True)
+            intake = Intake(kept, batch)
+            return self._database.run(read, intake) if intake.has_room else ([], True)
 
         rows, more = await self._queries.call(write_and_read)
         del sender.confirmed[: len(confirmed)], sender.set_aside[: len(set_aside)]

@@ -6,24 +6,30 @@ that was committed before it was added.
 """
 
 import operator
-from collections.abc import Collection, Sequence
+import weakref
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import reduce
+from functools import cache, reduce
 from itertools import chain
-from typing import Any, cast
+from typing import Any
 
+import msgspec
 import sqlalchemy as sa
 
 from moorline._broker.outgoing import Destination
 from moorline._database.clock import NOW, from_now
-from moorline._database.schema import delete_rows, insert_new
+from moorline._database.schema import as_list, delete_rows, insert_new, is_in
 from moorline.outbox._intake import Intake
 from moorline.outbox._layout import Layout, Rows, layout_of
 from moorline.outbox._status import Parked, State, Status
 from moorline.outbox._tables import HELD, MESSAGES, QUEUED, RELAY, SCHEMA
 
 CHANNEL = "moorline_outbox"
+#: The keys of the advisory lock that a relay holds while it sleeps: see ``Listener``.
+SLEEP_LOCK = f"{int.from_bytes(b'moor')}, CAST(CAST('moorline_outbox' AS regclass) AS integer)"
+#: Ends the name of a relay that reads the table of messages, and takes that lock.
+READS_MESSAGES = ":2"
 
 _MOVE_BATCH = 500
 _FLOWING = State.FLOWING, State.UNROUTABLE
@@ -35,12 +41,21 @@ _INSERT_MESSAGE = sa.insert(MESSAGES)
 _DELETE_PLACEHOLDER = sa.delete(QUEUED).where(QUEUED.c.id == sa.bindparam("row"))
 _PLACEHOLDER = {"message_id": "", "name": "", "body": b"", "require_subscriber": False}
 
-#: Ends the name of a relay that reads the table of messages.
-READS_MESSAGES = ":2"
+# A relay of 0.1.0 sleeps without the lock. A serializable transaction does not look for one, since
+# reading the lease could make it fail.
+_NOTIFY_IF_ASLEEP: sa.ColumnElement[Any] = sa.literal_column(f"""CASE WHEN
+    current_setting('transaction_isolation') = 'serializable'
+    OR NOT pg_try_advisory_xact_lock_shared({SLEEP_LOCK})
+    OR (SELECT bool_or(lease_until > 0 AND relay !~ '{READS_MESSAGES}$') FROM {RELAY.name})
+    THEN pg_notify('{CHANNEL}', '') END""")
+_INSERT_AND_WAKE = _INSERT.returning(QUEUED.c.id, _NOTIFY_IF_ASLEEP)
+_MAY_READ_LEASE = sa.select(sa.func.has_table_privilege(RELAY.name, "SELECT"))
+_inserts: weakref.WeakKeyDictionary[sa.Pool, sa.Executable] = weakref.WeakKeyDictionary()
 
 
-@dataclass(eq=False, slots=True)
-class Row:
+class Row(msgspec.Struct, eq=False, gc=False):
+    """It is in no cycle. Tracked by the collector, thousands would set off full collections."""
+
     id: int
     message_id: str
     name: str
@@ -70,7 +85,7 @@ class Report:
 
 def add(db: sa.Connection, values: dict[str, Any]) -> None:
     notifies = db.dialect.name == "postgresql"
-    insert = _INSERT_AND_NOTIFY if notifies else _INSERT
+    insert = _notifying_insert(db) if notifies else _INSERT
     if "exchange" not in values:
         db.execute(insert, values)
         return
@@ -78,6 +93,14 @@ def add(db: sa.Connection, values: dict[str, Any]) -> None:
     id = drawn.scalar_one() if notifies else drawn.lastrowid
     db.execute(_DELETE_PLACEHOLDER, {"row": id})
     db.execute(_INSERT_MESSAGE, values | {"id": id})
+
+
+def _notifying_insert(db: sa.Connection) -> sa.Executable:
+    """A login that may only add events cannot tell which relay there is, so it always notifies."""
+    if (insert := _inserts.get(db.engine.pool)) is None:
+        insert = _INSERT_AND_WAKE if db.scalar(_MAY_READ_LEASE) else _INSERT_AND_NOTIFY
+        _inserts[db.engine.pool] = insert
+    return insert
 
 
 def prepare(db: sa.Connection) -> None:
@@ -91,17 +114,28 @@ def _create_lease(db: sa.Connection) -> None:
 
 
 def choose(db: sa.Connection, layout: Layout, intake: Intake, past_busy: bool = False) -> bool:
-    """Offer it the first rows, or the first whose keys are not busy. True if more may follow."""
-    limit, busy = intake.rows_to_offer, intake.busy_keys if past_busy else []
-
-    def first(rows: Rows) -> sa.Select[Any]:
-        c = rows.table.c
-        query = rows.first(limit, c.id, c.event_key, sa.func.length(c.body))
-        return query.where(c.event_key.is_(None) | c.event_key.not_in(busy)) if busy else query
-
-    heads = _merged(db, list(map(first, layout.queued)))[:limit]
+    """Offer it the first new rows, or the first of keys that are not busy. True if more follow."""
+    dialect, limit = db.dialect.name, intake.rows_to_offer
+    values = {
+        "most": limit,
+        "held": as_list(dialect, intake.held),
+        "busy": as_list(dialect, intake.busy_keys if past_busy else []),
+    }
+    heads = _merged(db, _heads(dialect, layout), values)[:limit]
     intake.offer(heads)
     return len(heads) == limit
+
+
+@cache
+def _heads(dialect: str, layout: Layout) -> sa.Executable:
+    def first(rows: Rows) -> sa.Select[Any]:
+        c = rows.table.c
+        query = rows.first(None, c.id, c.event_key, sa.func.length(c.body))
+        is_free = c.event_key.is_(None) | ~is_in(dialect, c.event_key, "busy")
+        most = sa.bindparam("most", type_=sa.Integer)
+        return query.where(is_free, ~is_in(dialect, c.id, "held")).limit(most)
+
+    return _together(list(map(first, layout.queued)))
 
 
 def fetch(db: sa.Connection, layout: Layout, ids: Collection[int]) -> list[Row]:
@@ -113,17 +147,26 @@ def fetch(db: sa.Connection, layout: Layout, ids: Collection[int]) -> list[Row]:
     for reading in layout.readings:
         id = reading.selected_columns.id
         among = id.between(first, last) if last - first < 2 * len(ids) else id.in_(ids)
-        rows = db.execute(reading.where(among))
-        found += [Row(*row) for row in cast(list[Any], rows.all()) if row[0] in ids]
+        rows = _rows_of(db.execute(reading.where(among)))
+        found += [Row(*row) for row in rows if row[0] in ids]
     return sorted(found, key=operator.attrgetter("id"))
 
 
-def _merged(db: sa.Connection, queries: Sequence[sa.Select[Any]]) -> Sequence[Any]:
-    """By their first column. In one statement, or a row could be seen without its predecessor."""
+def _together(queries: Sequence[sa.Select[Any]]) -> sa.Executable:
+    """In one statement, or a row could be seen without its predecessor."""
     if len(queries) == 1:
-        return db.execute(queries[0]).all()
-    both = sa.union_all(*(each.subquery().select() for each in queries))
-    return sorted(db.execute(both).all(), key=operator.itemgetter(0))
+        return queries[0]
+    return sa.union_all(*(each.subquery().select() for each in queries))
+
+
+def _merged(db: sa.Connection, query: sa.Executable, values: Any = None) -> Sequence[Any]:
+    """By their first column."""
+    return sorted(_rows_of(db.execute(query, values)), key=operator.itemgetter(0))
+
+
+def _rows_of(result: sa.Result[Any]) -> Iterator[tuple[Any, ...]]:
+    """A few at a time, since thousands of SQLAlchemy's rows would set off full collections."""
+    return map(tuple, chain.from_iterable(result.partitions(200)))
 
 
 def delete(db: sa.Connection, rows: Sequence[Row], held_too: bool) -> None:
@@ -265,7 +308,7 @@ def held(db: sa.Connection, parked: bool, limit: int) -> list[Parked]:
         )
 
     layout = layout_of(db)
-    found = _merged(db, list(map(listing, layout.parked if parked else layout.waiting)))
+    found = _merged(db, _together(list(map(listing, layout.parked if parked else layout.waiting))))
     return [
         Parked(row, id, name, key, size, _time(at), why)
         for row, id, name, key, size, at, why in found[:limit]
