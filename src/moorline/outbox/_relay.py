@@ -41,6 +41,7 @@ T = TypeVar("T")
 
 _POLL = 0.05  # also how long confirmed rows may wait for a batch to fill
 _QUICK_POLL = 0.005  # just after an event, in place of the notifications that writers then omit
+_BUSY_POLL = 0.02  # when each look finds several, so that it is not looking all the time
 _STOP_TIMEOUT = 2.0
 _REST_AFTER_SEARCH = 9  # times as long as it took to read past the busy keys' rows
 
@@ -199,6 +200,8 @@ class Relay:
             pause = _POLL
         elif self._listener.listening:
             pause = _POLL if sender.in_hand else self._lease / 5
+        elif read > 1:
+            pause = _BUSY_POLL
         else:
             pause = min(max(_QUICK_POLL, now - self._last_read), _POLL)
         await self._pause(pause, worthwhile)
