@@ -10,9 +10,9 @@ The queue keeps only its newest messages, so the broker is in the same state wha
 
 key: they all have one key, and the relay is measured against bare pika, which awaits each confirm.
 
-add: 16 threads each commit one event at a time to PostgreSQL, whose commits take 2 ms. They are
-measured against a plain insert of the same row, by SQLAlchemy's Core or by Django's ORM. A relay
-runs in another process for half of the cases, and shares the cores with the writers.
+add: 16 threads each commit one event at a time, with 1,000 keys, to PostgreSQL, whose commits take
+2 ms. They are measured against a plain insert of the same row, by SQLAlchemy's Core or by Django's
+ORM. For half of the cases a relay runs, and it and the broker share the cores with the writers.
 """
 
 import argparse
@@ -169,15 +169,17 @@ def writers(db_url):
     row = _rows.of_event("e", TEXT, {"key": "k"}, 2**20) | {"created_at": 0}
     del row["headers"]
 
+    key = itertools.cycle(map(str, range(1000))).__next__
+
     def in_transaction(write):
         with engine.begin() as db:
             write(db)
 
     return {
         "insert": lambda: in_transaction(lambda db: db.execute(plain.insert(), row)),
-        "add": lambda: in_transaction(lambda db: outbox.add("e", TEXT, key="k", connection=db)),
+        "add": lambda: in_transaction(lambda db: outbox.add("e", TEXT, key=key(), connection=db)),
         "Django's create": transaction.atomic(lambda: Plain.objects.create(**row)),
-        "Django's publish": transaction.atomic(lambda: publish("e", TEXT, key="k")),
+        "Django's publish": transaction.atomic(lambda: publish("e", TEXT, key=key())),
     }
 
 
