@@ -1,25 +1,18 @@
-"""One measurement: a subject's server in one process, and its callers or publishers in another.
+"""One subject at one load: its server in one process, and its callers or publishers in another.
 
 A subject is a module of context managers, async or plain: ``server``, and ``calls`` and ``events``,
-which give a function that sends one message. Each process imports its subject and little else.
+which give a function that sends one message. It may have a ``new_event_loop``. Each process imports
+its subject and little else, and ends at its first error.
 """
 
 import asyncio
 import importlib
 import os
-import re
 import threading
 import time
+import traceback
 from array import array
-from pathlib import Path
-
-WARM_UP = 0.7
-
-
-def usage():
-    """CPU seconds so far, and peak megabytes."""
-    peak = re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())
-    return time.process_time(), int(peak[1]) / 1024
+from contextlib import contextmanager
 
 
 def percentiles(seconds):
@@ -27,12 +20,26 @@ def percentiles(seconds):
     return [1000 * ordered[int(share * len(ordered))] for share in (0.5, 0.99)]
 
 
+@contextmanager
+def load(module):
+    """Gives the subject and a runner. An error in any thread ends the process, with no clean-up."""
+
+    def fail(error):
+        if not isinstance(error, EOFError):  # which only says that the other process has ended
+            traceback.print_exception(error)
+        os._exit(1)
+
+    threading.excepthook = lambda failure: fail(failure.exc_value)
+    try:
+        subject = importlib.import_module(module)
+        yield subject, asyncio.Runner(loop_factory=getattr(subject, "new_event_loop", None))
+    except BaseException as error:
+        fail(error)
+
+
 def serve(module, url, pipe):
     """Answers each count that it is sent once it has heard so many events."""
     delays = array("f")
-    context = importlib.import_module(module).server(
-        url, lambda event: delays.append(time.monotonic() - event["at"])
-    )
 
     def answer():
         pipe.send("ready")
@@ -40,82 +47,78 @@ def serve(module, url, pipe):
             count = pipe.recv()
             while len(delays) < count:
                 time.sleep(0.002)
-            pipe.send((time.monotonic(), *usage(), count and percentiles(delays)))
+            pipe.send((time.monotonic(), count and percentiles(delays)))
             del delays[:]
 
     async def answer_beside():
         async with context:
             await asyncio.to_thread(answer)
 
-    if hasattr(context, "__aenter__"):
-        asyncio.run(answer_beside())
-    with context:
+    with load(module) as (subject, runner):
+        context = subject.server(url, lambda event: delays.append(time.monotonic() - event["at"]))
+        if hasattr(context, "__aenter__"):
+            runner.run(answer_beside())
+        context.__enter__()
         answer()
 
 
-def drive(module, url, pipe, results, work, callers, size, seconds):
-    context, text = getattr(importlib.import_module(module), work)(url), "x" * size
-    times = array("f")
-    threading.excepthook = lambda failure: os._exit(print(failure, flush=True) or 1)
+def drive(module, url, server, orders, work, callers, size):
+    """Answers each number of seconds that it is sent with the figures of sending for so long."""
+    text, times = "x" * size, array("f")
 
     def message():
         return text if work == "calls" else {"at": time.monotonic(), "text": text}
 
     def timed(started, result):
         assert work == "events" or result == text
-        times.append(time.monotonic() - started)
+        times.append((now := time.monotonic()) - started)
+        return now
 
-    async def lane(send, until):
-        while (started := time.monotonic()) < until:
-            timed(started, await send(message()))
+    def in_threads(send):
+        # They last from turn to turn, since some subjects have a connection for each thread.
+        gate, done, until = threading.Barrier(callers + 1), threading.Semaphore(0), 0
 
-    def thread(send, until):
-        while (started := time.monotonic()) < until:
-            timed(started, send(message()))
+        def thread():
+            while True:
+                gate.wait()
+                while timed(time.monotonic(), send(message())) < until:
+                    pass
+                done.release()
 
-    def in_threads(send, span):
-        gate, until = threading.Barrier(callers + 1), []
-        run = lambda: (gate.wait(), gate.wait(), thread(send, until[0]))  # noqa: E731
-        threads = [threading.Thread(target=run) for _ in range(callers)]
-        for each in threads:
-            each.start()
-        gate.wait()
-        until.append((started := time.monotonic()) + span)
-        gate.wait()
-        for each in threads:
-            each.join()
-        return started
+        for _ in range(callers):
+            threading.Thread(target=thread, daemon=True).start()
+        orders.send("ready")
+        while True:
+            seconds = orders.recv()
+            until = (started := time.monotonic()) + seconds
+            gate.wait()
+            for _ in range(callers):
+                done.acquire()
+            report(started)
 
-    def measure(phase):
-        cpu = []
-        for span in (WARM_UP, seconds):
-            del times[:]
-            started = phase(span)
-            pipe.send(len(times) if work == "events" else 0)
-            ended, server_cpu, server_memory, delays = pipe.recv()
-            own_cpu, own_memory = usage()
-            cpu.append(own_cpu + server_cpu)
-        p50, p99 = delays or percentiles(times)
-        results.put(
-            {
-                "rate": len(times) / (ended - started),
-                "p50": p50,
-                "p99": p99,
-                "cpu": 1e6 * (cpu[1] - cpu[0]) / len(times),
-                "memory": max(own_memory, server_memory),
-            }
-        )
+    async def in_tasks(context):
+        async def lane(until):
+            while timed(time.monotonic(), await send(message())) < until:
+                pass
 
-    if not hasattr(context, "__aenter__"):
-        with context as send:
-            measure(lambda span: in_threads(send, span))
-        return
+        async with context as send:
+            orders.send("ready")
+            while True:
+                # The loop runs between turns too, for heartbeats and the last acknowledgements.
+                seconds = await asyncio.to_thread(orders.recv)
+                started = time.monotonic()
+                await asyncio.gather(*(lane(started + seconds) for _ in range(callers)))
+                await asyncio.to_thread(report, started)
 
-    async def in_tasks(span):
-        started = time.monotonic()
-        await asyncio.gather(*(lane(send, started + span) for _ in range(callers)))
-        return started
+    def report(started):
+        server.send(len(times) if work == "events" else 0)
+        ended, delays = server.recv()
+        orders.send((len(times), ended - started, *(delays or percentiles(times))))
+        del times[:]
 
-    with asyncio.Runner() as runner:
-        send = runner.run(context.__aenter__())
-        measure(lambda span: runner.run(in_tasks(span)))
+    with load(module) as (subject, runner):
+        server.recv()
+        context = getattr(subject, work)(url)
+        if hasattr(context, "__aenter__"):
+            runner.run(in_tasks(context))
+        in_threads(context.__enter__())

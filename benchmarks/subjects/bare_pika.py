@@ -1,4 +1,8 @@
-"""The yardstick: confirms and single acknowledgements, with no checks, deadlines or recovery."""
+"""The yardstick: confirms and single acknowledgements, with no checks, deadlines or recovery.
+
+It does not join messages: each request, reply and event is one AMQP message. So it is not the limit
+for calls, which ``bare_pika_joining`` is.
+"""
 
 import asyncio
 import itertools

@@ -1,10 +1,11 @@
 """Less safe in calls: its reply queue is a classic one that dies with the connection."""
 
-import json
 from contextlib import asynccontextmanager
 
 import aio_pika
 from aio_pika.patterns import JsonRPC
+from msgspec.json import decode, encode
+from uvloop import new_event_loop  # noqa: F401
 
 QUORUM = {"x-queue-type": "quorum"}
 
@@ -23,7 +24,7 @@ async def server(url, heard):
         return text
 
     async def on_event(message):
-        heard(json.loads(message.body))
+        heard(decode(message.body))
         await message.ack()
 
     async with open_channel(url) as channel:
@@ -47,5 +48,5 @@ async def events(url):
     async with open_channel(url) as channel:
         exchange = await channel.get_exchange("amq.topic")
         yield lambda event: exchange.publish(
-            aio_pika.Message(json.dumps(event).encode(), delivery_mode=2), "tick"
+            aio_pika.Message(encode(event), delivery_mode=2), "tick"
         )

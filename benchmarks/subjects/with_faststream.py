@@ -10,6 +10,7 @@ from faststream.rabbit import (
     RabbitExchange,
     RabbitQueue,
 )
+from uvloop import new_event_loop  # noqa: F401
 
 EXCHANGE = RabbitExchange("ticks", ExchangeType.TOPIC, durable=True)
 
