@@ -1,7 +1,7 @@
 """The limit for calls: the bare loop, with those of one turn of the loop joined in one message.
 
-Requests are joined, and so are replies. The caps are the fastest that were found, and so is the
-JSON codec. A call has no deadline, error or dead letter of its own, and waits for its neighbours.
+Requests are joined, and so are replies. The caps are the fastest that were found, and its JSON is
+msgspec's. A call has no deadline, error or dead letter of its own, and waits for its neighbours.
 """
 
 import asyncio
@@ -14,7 +14,7 @@ from msgspec.json import decode, encode
 
 from benchmarks.subjects.bare_pika import open_channel
 
-MAX_CALLS, MAX_BYTES = 256, 256_000
+MAX_CALLS, MAX_BYTES = 512, 1_000_000
 
 
 class Joiner:

@@ -1,5 +1,5 @@
 """A client in Rust, with threads of its own. Less safe in calls: its reply queue is a transient
-classic one, and no option changes that.
+classic one, and no option changes that. So replies are not acknowledged, which doubles its rate.
 
 Its other queues take their type from the virtual host. Its messages are marked transient, since
 0.1.2 does not export ``DeliveryMode``, but a quorum queue stores them as it does any other.
@@ -22,7 +22,7 @@ def new_bus(url):
         rpc_server_confirm=True,
         sub_prefetch=128,
         rpc_server_prefetch=128,
-        rpc_client_prefetch=128,
+        rpc_client_auto_ack=True,
     )
     config = Config(url.hostname, url.port, url.username, url.password, url.path[1:], names)
     return AsyncEventbus(config, quality)

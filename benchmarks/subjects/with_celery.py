@@ -14,8 +14,6 @@ from kombu import serialization
 from msgspec.json import decode, encode
 
 serialization.register("msgspec", encode, decode, "application/x-msgspec", "binary")
-POOL = {"pool_cls": "solo", "concurrency": 1, "prefetch_multiplier": 128}
-ALONE = {"without_gossip": True, "without_heartbeat": True, "without_mingle": True}
 
 
 def new_app(url):
@@ -49,7 +47,17 @@ def server(url, heard):
 
     warnings.simplefilter("ignore")  # that it runs as root
     signals.worker_ready.connect(lambda **_: ready.set(), weak=False)
-    worker = app.Worker(loglevel="ERROR", quiet=True, redirect_stdouts=False, **POOL, **ALONE)
+    worker = app.Worker(
+        pool_cls="solo",
+        concurrency=1,
+        prefetch_multiplier=128,
+        without_gossip=True,
+        without_heartbeat=True,
+        without_mingle=True,
+        loglevel="ERROR",
+        quiet=True,
+        redirect_stdouts=False,
+    )
     threading.Thread(target=worker.start, daemon=True).start()
     ready.wait()
     yield

@@ -1,7 +1,7 @@
 """Events only, since its results need Redis or Memcached. No middleware but that for retries.
 
 Its queues take their type from the virtual host. It waits for each confirm, on a connection for
-each publishing thread.
+each publishing thread. For so short a task, one worker thread is faster than eight.
 """
 
 from contextlib import contextmanager
@@ -10,8 +10,6 @@ import dramatiq
 from dramatiq.brokers.rabbitmq import RabbitmqBroker
 from dramatiq.middleware import Retries
 from msgspec import json
-
-THREADS = 1
 
 
 class Encoder(dramatiq.Encoder):
@@ -32,7 +30,7 @@ def new_actor(url, heard=None):
 
 @contextmanager
 def server(url, heard):
-    worker = dramatiq.Worker(new_actor(url, heard).broker, worker_threads=THREADS)
+    worker = dramatiq.Worker(new_actor(url, heard).broker, worker_threads=1)
     worker.queue_prefetch = 128  # as the variable dramatiq_queue_prefetch does
     worker.start()
     yield
