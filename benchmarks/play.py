@@ -11,6 +11,7 @@ import os
 import threading
 import time
 import traceback
+import warnings
 from array import array
 from contextlib import contextmanager
 
@@ -29,6 +30,7 @@ def load(module):
             traceback.print_exception(error)
         os._exit(1)
 
+    warnings.simplefilter("ignore")  # the peers' deprecations would bury the progress
     threading.excepthook = lambda failure: fail(failure.exc_value)
     try:
         subject = importlib.import_module(module)

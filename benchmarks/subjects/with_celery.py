@@ -6,7 +6,6 @@ classic queue, unacknowledged.
 """
 
 import threading
-import warnings
 from contextlib import contextmanager
 
 from celery import Celery, signals
@@ -45,7 +44,6 @@ def server(url, heard):
     def tick(event):
         heard(event)
 
-    warnings.simplefilter("ignore")  # that it runs as root
     signals.worker_ready.connect(lambda **_: ready.set(), weak=False)
     worker = app.Worker(
         pool_cls="solo",
