@@ -23,7 +23,7 @@ def percentiles(seconds):
 
 @contextmanager
 def load(module):
-    """Gives the subject and a runner. An error in any thread ends the process, with no clean-up."""
+    """Gives the subject and a runner. An error in any thread ends the whole process."""
 
     def fail(error):
         if not isinstance(error, EOFError):  # which only says that the other process has ended

@@ -71,7 +71,7 @@ def chart(found, path):
     rcParams["svg.fonttype"] = "none"
     columns = max(map(len, found.values()))
     order = {work: ranked(loads) for work, loads in found.items()}
-    heights = [0.4 + 0.22 * len(names) for names in order.values()]
+    heights = [0.6 + 0.22 * len(names) for names in order.values()]
     figure, rows = pyplot.subplots(
         len(found),
         columns,
@@ -94,7 +94,7 @@ def chart(found, path):
             )
             for place in range(0, len(names), 2):
                 axes.axhspan(place - 0.5, place + 0.5, color="#f3f3f6", linewidth=0, zorder=0)
-            axes.set_title(f"{work}/s: {title(load)}", size=9, loc="left")
+            axes.set_title(f"{work.capitalize()} a second\n{title(load)}", size=9, loc="left")
             axes.set_yticks(range(len(names)), [label(work, name) for name in names])
             axes.set(xticks=[], xlim=(0, 1.4 * max(rates) or 1), ylim=(len(names) - 0.5, -0.5))
             axes.tick_params(labelsize=9, length=0)

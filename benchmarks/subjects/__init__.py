@@ -49,6 +49,6 @@ SUBJECTS = {
     "oslo.messaging": Subject(
         "with_oslo", less_safe="acknowledges a request before running it, on either driver"
     ),
-    "repid": Subject("with_repid", queues=("requests", "replies", "events")),
+    "repid": Subject("with_repid", every_load=True, queues=("requests", "replies", "events")),
     "Taskiq": Subject("with_taskiq", ("events",)),
 }
