@@ -51,6 +51,8 @@ def _of_methods(
     if postpones and not all(each.idempotent for each in methods):
         yield Topology(queues=(rpc_format.claims(service.name),))
     yield rpc_format.broadcast_destination(service.name).topology or Topology()
+    if service.takes_joined_calls and not rpc_format.stock_peers:
+        yield _timed(rpc_format.joined(service.name), service.limits.consumer_timeout)
     for server in (None, *servers):
         yield _timed(rpc_format.requests(service.name, server), service.limits.consumer_timeout)
         if service.has_idempotent_methods:

@@ -30,7 +30,7 @@ from moorline._handling.quarantine import Quarantine
 from moorline._handling.runner import HandlerRunner
 from moorline._handling.self_calls import SelfCalls
 from moorline._handling.service import Service
-from moorline._rpc.format import RpcFormat, routing_key
+from moorline._rpc.format import RpcFormat, joined_queue, routing_key
 from moorline._rpc.server import RpcServer
 from moorline._transport.interface import Fault, Refused, Topology
 
@@ -245,7 +245,8 @@ class Worker:
         servers = [] if self._server is None else [self._server]
         wanted = needs.topology_of(self.service, servers, host.rpc_format, host.event_format)
         if not session.tuning.declare:
-            own = tuple(q for q in wanted.queues if not q.name.startswith(delays.PREFIX))
+            optional = delays.PREFIX, joined_queue(self.service.name)
+            own = tuple(q for q in wanted.queues if not q.name.startswith(optional))
             async with session.borrow() as connection, at_most(OPERATION_TIMEOUT):
                 try:
                     if connection.manages:  # elsewhere, it needs only what it consumes

@@ -56,6 +56,7 @@ class Consumer:
         self.quiesce: Callable[[], AbstractAsyncContextManager[object]] = nullcontext
         self.is_awaited: Callable[[], bool] = lambda: True
         self.resumes = False  # as after a loss, it consumes before it declares
+        self.is_vital = True  # its trouble shows in health
         self.ended = False
         self.attached_at = -math.inf  # the last time
         self._reconciler, self._connector = reconciler, reconciler.connector

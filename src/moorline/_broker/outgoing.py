@@ -1,9 +1,11 @@
 """A message on its way to the broker, and the decisions about it."""
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from moorline._broker.joining import LARGEST_PART, MOST_BYTES, Join
 from moorline._errors import (
     ConfigError,
     InvalidMessage,
@@ -74,6 +76,29 @@ class Outgoing:
     maybe_sent: bool = False  # an earlier write may have reached a queue
     refusals: int = 0
     first_refused: float = 0.0
+    join: Join | None = None  # once it has been written by itself, None
+
+    def set_expiration(self, now: float) -> None:
+        if self.deadline < math.inf:
+            self.message.expiration = max(1, round((self.deadline - now) * 1000))
+
+    def can_join(self, queue: str, now: float) -> bool:
+        join, is_first_try = self.join, not (self.maybe_sent or self.refusals)
+        is_small = len(self.message.body) <= LARGEST_PART
+        return bool(join and join.queue == queue and now < join.until and is_first_try and is_small)
+
+
+def company(
+    first: Outgoing, waiting: Iterable[Outgoing], join: Join, room: int, now: float
+) -> list[Outgoing]:
+    """The first, and those that can be joined with it."""
+    parts, size, most = [first], len(first.message.body), min(join.size, room)
+    for each in waiting:
+        if each.can_join(join.queue, now):
+            if len(parts) >= most or (size := size + len(each.message.body)) > MOST_BYTES:
+                break
+            parts.append(each)
+    return parts
 
 
 def worth_retrying(

@@ -9,6 +9,9 @@ On RabbitMQ 3.10, a channel that first meets a queue while its leader is dead ha
 rejected until that node returns. So a rejection also moves the publisher to a new channel. So does
 silence, unless the broker is holding the sender back on purpose.
 
+A message that may be joined waits for the end of the loop's turn, when the transport would write it
+anyway. It is joined only at its first writing, and is then settled like any other.
+
 Other brokers stop the flow to each queue by itself, so there the waiting pass through ``Routes``.
 """
 
@@ -18,7 +21,9 @@ import random
 from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
+from itertools import islice
 
+from moorline._broker import joining
 from moorline._broker import outgoing as decide
 from moorline._broker.backoff import Backoff, delay
 from moorline._broker.connector import Connector
@@ -48,6 +53,7 @@ WINDOW_BYTES = 32 * 1024 * 1024
 MAX_PENDING = 100_000
 MAX_PENDING_BYTES = 256 * 1024 * 1024
 
+_LOOK_AHEAD = 4 * joining.MOST_PARTS  # for those that can be joined with the first
 _DRAIN_TIME = 1.0  # how long writing pauses for confirms, before a change of channel is put off
 _MAX_TRIALS = 5  # which outlast an election
 _REJECTION_MEMORY = 10.0  # after so long without one, the next changes the channel at once
@@ -79,6 +85,7 @@ class Publisher:
         self._unconfirmed: dict[Outgoing, None] = {}
         self._unconfirmed_bytes = 0
         self._retrying: dict[Outgoing, asyncio.TimerHandle] = {}
+        self._turn_ends = False  # a pump is due then
         self._one_by_one = 0  # so many go one at a time, to find which the broker refuses
         self._sender: Sender | None = None
         self._routes: Routes | None = None  # of that sender
@@ -119,7 +126,13 @@ class Publisher:
         self._pending.set(outgoing, outgoing.deadline)
         self._pending_bytes += size
         self._waiting[outgoing] = None
-        self.pump()
+        if (join := outgoing.join) is None or size > joining.LARGEST_PART:
+            self.pump()
+        elif len(self._waiting) >= join.size and join.until > self._loop.time():
+            self._pump_to_socket()  # so that others can work on these while we make the next
+        elif not self._turn_ends:
+            self._turn_ends = True
+            self._loop.call_soon(self._end_turn)
 
     def withdraw(self, outgoing: Outgoing) -> bool:
         """Write it no more. If written, it keeps its place in the window until it is confirmed."""
@@ -164,7 +177,10 @@ class Publisher:
             if self.destination.trial and not self._is_tried(sender, self.destination.trial):
                 return
             outgoing, _ = self._waiting.popitem(last=False)
-            if not self._write(sender, outgoing):
+            if outgoing.join and len(parts := self._take_company(outgoing, outgoing.join)) > 1:
+                if not self._write_joined(sender, outgoing.join.queue, parts):
+                    return
+            elif not self._write(sender, outgoing):
                 self._waiting[outgoing] = None
                 self._waiting.move_to_end(outgoing, last=False)
                 return
@@ -308,11 +324,52 @@ class Publisher:
     def _write_in_turn(self, sender: Sender, outgoing: Outgoing) -> bool:
         return not (self._one_by_one and self._unconfirmed) and self._write(sender, outgoing)
 
+    def _end_turn(self) -> None:
+        self._turn_ends = False
+        if self._waiting:
+            self._pump_to_socket()
+
+    def _pump_to_socket(self) -> None:
+        self.pump()
+        if self._sender is not None:
+            self._sender.flush()
+
+    def _take_company(self, first: Outgoing, join: joining.Join) -> list[Outgoing]:
+        now, room = self._loop.time(), self._confirms.window - len(self._unconfirmed)
+        if self._one_by_one or not first.can_join(join.queue, now):
+            return []
+        parts = decide.company(first, islice(self._waiting, _LOOK_AHEAD), join, room, now)
+        for each in parts[1:]:
+            del self._waiting[each]
+        return parts
+
+    def _write_joined(self, sender: Sender, queue: str, parts: list[Outgoing]) -> bool:
+        """As ``_write``, but those that it does not write are waiting again."""
+        now, messages = self._loop.time(), [each.message for each in parts]
+        for each in parts if parts[0].perishable else ():
+            each.set_expiration(now)
+        try:
+            if sender.send(joining.join(queue, messages), True, partial(self._settle_all, parts)):
+                self._unconfirmed |= dict.fromkeys(parts)
+                self._unconfirmed_bytes += sum([len(each.body) for each in messages])
+                return True
+        except Refused:  # each will have its own answer
+            for each in parts:
+                each.join = None
+        except Fault:
+            pass
+        self._wait_first(parts)
+        return parts[0].join is None
+
+    def _settle_all(self, parts: list[Outgoing], outcome: Verdict) -> None:
+        for each in parts:
+            self._settle(each, outcome)
+
     def _write(self, sender: Sender, outgoing: Outgoing) -> bool:
         """False if the sender has ended, or has no room."""
-        message = outgoing.message
-        if outgoing.perishable and outgoing.deadline < math.inf:
-            message.expiration = max(1, round((outgoing.deadline - self._loop.time()) * 1000))
+        message, outgoing.join = outgoing.message, None
+        if outgoing.perishable:
+            outgoing.set_expiration(self._loop.time())
         if outgoing.maybe_sent:
             message.headers = {**(message.headers or {}), header.RESENT: True}
         try:

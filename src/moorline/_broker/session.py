@@ -215,7 +215,7 @@ class Session:
 
     def health(self) -> Health:
         connectors = [each for each in (self.publishing, self.consuming) if each.wanted]
-        subscriptions = self._live_consumers()
+        subscriptions = [each for each in self._live_consumers() if each.is_vital]
         problems = [f"{each.role}: {each.trouble}" for each in connectors if each.trouble]
         problems += [f"queue {s.source.queue!r}: {s.trouble}" for s in subscriptions if s.trouble]
         if self.blocked and not self.publishing.trouble:

@@ -2,13 +2,14 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 
-from moorline._broker import hooks
+from moorline._broker import hooks, joining
 from moorline._broker.consumer import Consumer
 from moorline._broker.queue_spec import QueueSpec
 from moorline._broker.session import Session
+from moorline._errors import ConfigError
 from moorline._handling.acknowledger import Acknowledger
 from moorline._transport.interface import Deliver, Delivery
 
@@ -32,15 +33,34 @@ class ConsumerGroup:
         consumer_timeout: float | None = None,
         fill: Fill | None = None,
     ) -> Consumer:
-        def receive(delivery: Delivery) -> None:
-            if hooks.tracer is not None:
-                hooks.tracer.received(delivery, consumer.source, self._session.consuming)
-            deliver(delivery)
-
-        consumer = self._session.consume(source, receive, prefetch, consumer_timeout)
-        consumer.on_lost, consumer.quiesce = self.on_lost, partial(self._quiesce, consumer, fill)
-        self._consumers.append(consumer)
+        receive = self._traced(deliver, lambda: consumer.source)
+        consumer: Consumer = self._consume(source, receive, prefetch, consumer_timeout, fill)
         self.starts.append(partial(self._session.wait_started, consumer))
+        return consumer
+
+    def add_joined(
+        self,
+        source: QueueSpec,
+        plain: QueueSpec,
+        deliver: Deliver,
+        prefetch: int,
+        consumer_timeout: float | None,
+        fill: Fill,
+    ) -> Consumer:
+        """Its messages' parts count as those of ``plain``. If it is refused, that one will do."""
+        receive = self._traced(deliver, lambda: plain)
+
+        def split(delivery: Delivery) -> None:
+            for part in joining.deliveries(delivery, plain.queue):
+                receive(part)
+
+        async def wait_started(timeout: float) -> None:
+            with suppress(ConfigError):
+                await self._session.wait_started(consumer, timeout)
+
+        consumer = self._consume(source, split, prefetch, consumer_timeout, fill)
+        consumer.is_vital = False
+        self.starts.append(wait_started)
         return consumer
 
     async def wait_started(self, timeout: float) -> None:
@@ -53,6 +73,27 @@ class ConsumerGroup:
 
     async def close(self) -> None:
         await asyncio.gather(*(each.close() for each in self._consumers))
+
+    def _traced(self, deliver: Deliver, source: Callable[[], QueueSpec]) -> Deliver:
+        def receive(delivery: Delivery) -> None:
+            if hooks.tracer is not None:
+                hooks.tracer.received(delivery, source(), self._session.consuming)
+            deliver(delivery)
+
+        return receive
+
+    def _consume(
+        self,
+        source: QueueSpec,
+        deliver: Deliver,
+        prefetch: int,
+        consumer_timeout: float | None,
+        fill: Fill | None,
+    ) -> Consumer:
+        consumer = self._session.consume(source, deliver, prefetch, consumer_timeout)
+        consumer.on_lost, consumer.quiesce = self.on_lost, partial(self._quiesce, consumer, fill)
+        self._consumers.append(consumer)
+        return consumer
 
     @asynccontextmanager
     async def _quiesce(self, consumer: Consumer, fill: Fill | None) -> AsyncIterator[None]:

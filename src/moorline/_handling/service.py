@@ -174,6 +174,11 @@ class Service:
         return {each.signature: each.timeout for each in every}
 
     @property
+    def takes_joined_calls(self) -> bool:
+        """Not if it runs them in the order of its queue."""
+        return bool(self.methods) and self.limits.concurrency > 1
+
+    @property
     def has_idempotent_methods(self) -> bool:
         return any(each.idempotent for each in chain(*self.methods.values()))
 

@@ -11,7 +11,7 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 from moorline import _json
-from moorline._broker import hooks
+from moorline._broker import hooks, joining
 from moorline._broker.consumer import Consumer
 from moorline._broker.deadlines import Deadlines
 from moorline._broker.outgoing import Destination, Outgoing
@@ -24,6 +24,7 @@ from moorline._core.waiting import at_most
 from moorline._errors import MoorlineError, OutcomeUnknown, OutcomeUnknownTimeout
 from moorline._rpc import filler, wire
 from moorline._rpc.format import RpcFormat
+from moorline._rpc.invitations import SHORTEST_TIMEOUT, Invitations
 from moorline._rpc.resend import TICK, CallResend
 from moorline._transport.interface import Delivery, Fault, Message
 
@@ -33,13 +34,14 @@ if TYPE_CHECKING:
 log = logging.getLogger("moorline")
 
 _PREFETCH = 1024
+_JOINS = {header.JOIN: True}
 _CLOCKS, _NOTICE_TIMEOUT = Destination("answers about the clock"), 3.0
 
 
 class _Call:
     __slots__ = (
         *("accepted", "answer", "resending", "label", "publisher", "monitor", "note", "outgoing"),
-        *("original", "reread", "result", "service", "write"),
+        *("join", "original", "reread", "result", "service", "write"),
     )
 
     publisher: Publisher
@@ -55,6 +57,7 @@ class _Call:
         self.accepted = 0  # its place among the calls that the broker has confirmed
         self.resending: CallResend | None = None
         self.note: str | None = None
+        self.join: joining.Join | None = None  # that its reply is to renew or end
         self.reread: _json.Reread | None = None
         self.result: Any = None
 
@@ -71,6 +74,7 @@ class Caller:
         self._consumer: Consumer | None = None
         self._calls: dict[str, _Call] = {}
         self._deadlines: Deadlines[_Call] = Deadlines(self._expire)
+        self._invitations = Invitations(session, rpc_format)
         self._accepted = 0
         self._answered: dict[str, int] = {}  # for queues in doubt, the latest call that got through
         session.clock.on_skip(self._shorten)
@@ -111,6 +115,11 @@ class Caller:
         call = self._calls[id] = _Call(loop.create_future(), label, monitor)
         call.outgoing = Outgoing(message, deadline, partial(self._sent, call), True, resend)
         call.outgoing.perishable = True
+        if len(self._calls) > 1:
+            message.headers = (message.headers or {}) | _JOINS
+            is_ours = not (self.rpc_format.stock_peers or local) and message.routing_key == service
+            if is_ours and timeout >= SHORTEST_TIMEOUT:
+                call.outgoing.join = call.join = self._invitations.join_for(service, label)
         call.publisher = self._session.publisher(destination)
         call.service, call.write = service, write
         call.original = None if resend else message
@@ -154,6 +163,8 @@ class Caller:
     def _sent(self, call: _Call, error: MoorlineError | None) -> None:
         if error is None:
             call.accepted = self._accepted = self._accepted + 1
+            if call.outgoing.refusals and call.join:
+                self._invitations.turned_away(call.service)
         elif isinstance(error, OutcomeUnknown) and call.outgoing.maybe_sent:
             call.note = str(error)  # a copy may yet be answered
         else:
@@ -194,7 +205,7 @@ class Caller:
         call.publisher.withdraw(old)
         call.accepted, resend = 0, old.resend or not unsent
         call.outgoing = replace(
-            old, message=message, resend=resend, maybe_sent=not unsent, refusals=0
+            old, message=message, resend=resend, maybe_sent=not unsent, refusals=0, join=None
         )
         call.publisher = self._session.publisher(call.publisher.destination)
         call.publisher.submit(call.outgoing)
@@ -210,6 +221,8 @@ class Caller:
                 if call.accepted:
                     resending = call.resending = call.resending or CallResend(hasty)
                     due = resending.tick()
+                    if call.outgoing.join and resending.may_be_waiting:
+                        self._invitations.look(call.service)
                     if resending.is_lost:
                         call.fail(OutcomeUnknown(f"no worker has {call.label} now: {call.note}"))
                     elif due:
@@ -238,8 +251,12 @@ class Caller:
 
     def _receive(self, delivery: Delivery) -> None:
         delivery.receiver.ack(delivery.tag)
+        for message in joining.split(delivery.message, ""):
+            self._take_reply(message)
+
+    def _take_reply(self, message: Message) -> None:
         try:
-            message = expanded(delivery.message, self._session.tuning.max_message_size)
+            message = expanded(message, self._session.tuning.max_message_size)
             reply = wire.parse_reply(self.rpc_format.unwrap(message))
         except _json.Malformed as error:
             log.warning("discarding a malformed reply: %s", error)
@@ -249,9 +266,12 @@ class Caller:
             self._session.counters.late_replies += reply.ending
             self._tell_time(reply)
             return
-        # The answer to a call that was sent twice may be to its first copy, and shows nothing.
+        if call.join is not None:
+            size = header.number(message.headers, header.JOIN)
+            self._invitations.answered(call.service, call.join, size)
+        # One that was joined, or whose first copy this may answer, shows nothing of its queue.
         queue = call.outgoing.message.routing_key
-        if queue in self._answered and not call.outgoing.maybe_sent:
+        if queue in self._answered and not (call.outgoing.maybe_sent or call.outgoing.join):
             self._answered[queue] = max(self._answered[queue], call.accepted)
         hasty = self.rpc_format.stock_peers
         if reply.result is not None:

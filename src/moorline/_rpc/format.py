@@ -7,7 +7,7 @@ from moorline._broker.outgoing import Destination
 from moorline._broker.queue_spec import Pooled, QueueSpec
 from moorline._core.settings import Tuning
 from moorline._rpc import wire
-from moorline._transport.interface import Binding, Exchange, Message, Queue, Topology
+from moorline._transport.interface import Binding, Exchange, Feature, Message, Queue, Topology
 
 # For senders that need an exchange, as oslo.messaging does.
 _EXCHANGE = Exchange("moorline.rpc", "topic")
@@ -15,6 +15,10 @@ _EXCHANGE = Exchange("moorline.rpc", "topic")
 
 def routing_key(service: str, server: str | None) -> str:
     return service if server is None else f"{service}.{server}"
+
+
+def joined_queue(service: str) -> str:
+    return f"moorline.joined.{service}"
 
 
 class RpcFormat:
@@ -35,6 +39,11 @@ class RpcFormat:
         binding = Binding(_EXCHANGE.name, queue.name, queue.name)
         queues = declarations.dead_letters(service), queue
         return QueueSpec(queue.name, Topology((_EXCHANGE,), queues, (binding,)))
+
+    def joined(self, service: str) -> QueueSpec:
+        """For calls that are joined, which only workers that know of that read."""
+        queue = declarations.quorum(joined_queue(service))
+        return QueueSpec(queue.name, Topology(queues=(queue,), needs={Feature.MANAGEMENT: ""}))
 
     @staticmethod
     def claims(service: str) -> Queue:

@@ -9,12 +9,15 @@ request starts.
 
 import logging
 import math
+from collections.abc import Callable
 from functools import partial
 
 from msgspec.structs import replace
 
+from moorline._broker.joining import Join
 from moorline._broker.outgoing import Destination, OnStop, Outgoing, cause_of
 from moorline._broker.session import Session
+from moorline._core import header
 from moorline._core.waiting import Condition
 from moorline._errors import ConfigError, MoorlineError, NotSent, Rejected, TooLarge, Undeliverable
 from moorline._handling.acknowledger import Acknowledger
@@ -40,6 +43,8 @@ class Replier:
         self._session = session
         self._acknowledger = acknowledger
         self.is_full = False
+        #: How many calls like this one its caller may join.
+        self.invite: Callable[[Job], int] = lambda _: 0
         self._unconfirmed = self._unconfirmed_bytes = 0
         self._room = Condition()
 
@@ -55,7 +60,12 @@ class Replier:
         self._acknowledger.begin()
         self._count(1, len(message.body))
         done = partial(self._first_try, _to_settle(job), call_id, message, until)
-        self._submit(_REPLIES, Outgoing(message, deadline, done))
+        outgoing = Outgoing(message, deadline, done)
+        if job.delivery.message.header(header.JOIN):
+            outgoing.join = Join(queue)
+            if size := self.invite(job):
+                message.headers = {header.JOIN: size}  # only a fleet's replies have others
+        self._submit(_REPLIES, outgoing)
 
     def notify(self, queue: str, body: bytes) -> None:
         """Best effort: the call goes on, or times out, with or without it."""

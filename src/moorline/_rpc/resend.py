@@ -44,6 +44,11 @@ class CallResend:
         return self._since_refusal >= (_HASTY_TICKS if self.hasty else _PATIENT_TICKS)
 
     @property
+    def may_be_waiting(self) -> bool:
+        """Whether a whole tick has passed with no sign that it has left its queue."""
+        return not self.taken and self._quiet > 1
+
+    @property
     def in_doubt(self) -> bool:
         """Whether it is time to find out if it has left the queue."""
         ticks = _HASTY_TICKS if self.hasty else _TICKS

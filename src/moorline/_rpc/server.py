@@ -27,6 +27,7 @@ from moorline._handling.service import Service
 from moorline._rpc import dispatch, wire
 from moorline._rpc.admission import Claim, inbox_can_tell, is_repeated, sent_at
 from moorline._rpc.format import RpcFormat
+from moorline._rpc.inviter import Inviter
 from moorline._rpc.receiver import RequestJob, RequestQueue, RequestReceiver
 from moorline._transport.interface import Delivery, Feature
 
@@ -52,6 +53,7 @@ class RpcServer(Pipeline[RequestJob], RequestReceiver):
         Pipeline.__init__(self, worker, service.name, service.limits.concurrency, handlers)
         RequestReceiver.__init__(self, worker.session, worker.acknowledger, rpc_format)
         self._claims: Claims[RequestJob] | None = None
+        self._inviter: Inviter | None = None
         self._stopping = False
 
     def consume(self, group: ConsumerGroup, quarantines: Mapping[str | None, Quarantine]) -> None:
@@ -67,6 +69,8 @@ class RpcServer(Pipeline[RequestJob], RequestReceiver):
         await RequestReceiver.stop(self)
 
     async def stop(self) -> None:
+        if self._inviter is not None:
+            self._inviter.close()
         if self._claims is not None:
             await self._claims.stop()
         await asyncio.gather(*(each.delayer.stop() for each in self._queues if each.delayer))
@@ -78,7 +82,8 @@ class RpcServer(Pipeline[RequestJob], RequestReceiver):
         """Keep, within a bound, what the broker has taken back and no other worker may run."""
         room = 2 * self._service.limits.prefetch_for(reads_ahead=True)
         for job in self.scheduler.take_waiting(lambda job: not job.delivery.live):
-            if not job.method.idempotent and (room := room - 1) >= 0:
+            is_brief = self._inviter is not None and self._inviter.is_joined(job)
+            if not job.method.idempotent and (is_brief or (room := room - 1) >= 0):
                 self.scheduler.submit(job)
             else:
                 self.skip(job)
@@ -122,9 +127,13 @@ class RpcServer(Pipeline[RequestJob], RequestReceiver):
                 queue.delayer = Delayer(self._session, self._acknowledger, *[source.queue] * 2)
         # Among stock servers a request is acknowledged as it starts, so some always wait.
         prefetch = limits.prefetch_for(reads_ahead=stock_peers or source.private)
-        group.add(
-            source, partial(self.deliver, queue), prefetch, limits.consumer_timeout, self.fill
-        )
+        deliver, timeout = partial(self.deliver, queue), limits.consumer_timeout
+        group.add(source, deliver, prefetch, timeout, self.fill)
+        if queue.handoff is not None and self._service.takes_joined_calls:
+            joined = self._rpc_format.joined(self._service.name)
+            consumer = group.add_joined(joined, source, deliver, prefetch, timeout, self.fill)
+            self._inviter = Inviter(self._session, consumer, self.scheduler, self.hand_back)
+            self._replier.invite, self._schedule = self._inviter.size_after, self._inviter.schedule
 
     def _guarded(self, source: QueueSpec) -> QueueSpec:
         """A queue of requests, on a broker that lets this worker keep its promise about them."""

@@ -211,6 +211,9 @@ class Sender(Protocol):
         Raises a ``Fault``, having written nothing, if the message cannot be sent here.
         """
 
+    def flush(self) -> None:
+        """Hand what was sent to the socket now, and not at the end of the loop's turn."""
+
     def ping_if_quiet(self) -> bool:
         """False if the node has not just been heard from. Its answer then calls ``on_room``."""
 

@@ -295,6 +295,9 @@ class MemorySender(_End):
     holding_back = None
     on_room: Callable[[], None]
 
+    def flush(self) -> None:
+        pass
+
     def ping_if_quiet(self) -> bool:
         return True
 

@@ -184,6 +184,9 @@ class _Sender(_End):
         super().__init__(connection, inner)
         self._inner = inner
 
+    def flush(self) -> None:
+        pass
+
     def ping_if_quiet(self) -> bool:
         return True
 

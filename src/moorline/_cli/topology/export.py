@@ -8,6 +8,7 @@ from typing import Any
 from moorline._broker import delays, watcher_copies
 from moorline._events.topology import EXCHANGE
 from moorline._handling.service import Service
+from moorline._rpc.format import joined_queue
 from moorline._transport.interface import Exchange, Topology
 
 _HEX = "[0-9a-f]{32}"
@@ -77,6 +78,7 @@ def permissions(service: Service, topology: Topology, sending: Sending) -> dict[
     retry = rf"moorline\.retry\.{re.escape(service.name)}\.[^.]+\.\d+"
     retries = [retry] if service.event_handlers else []
     read = [each for each in read if not re.fullmatch(retry, each)]
+    read += map(joined_queue, sending.calls)
     write = ["amq.default", *sending.exchanges, *(f"{each}_fanout" for each in sending.calls)]
     write += (each.name for each in Sending(sending.publishes).topology.exchanges)
     is_delaying = any(each.name.startswith(delays.PREFIX) for each in topology.exchanges)

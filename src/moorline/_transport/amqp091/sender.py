@@ -31,6 +31,9 @@ class Sender(Channel):
         self._owed[self._count] = message, mandatory, done
         return True
 
+    def flush(self) -> None:
+        self._stream.flush()
+
     def ping_if_quiet(self) -> bool:
         if not (heard := self._loop.time() < self._stream.heard_at + QUIET):
             self.ping()

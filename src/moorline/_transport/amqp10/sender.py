@@ -66,6 +66,9 @@ class Sender(Channel):
             return None if self._broker.manages else "it delays its outcomes"
         return "it withholds credit" if any(each.attached for each in self._wanted) else None
 
+    def flush(self) -> None:
+        pass
+
     def ping_if_quiet(self) -> bool:
         return True
 
