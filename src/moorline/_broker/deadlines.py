@@ -19,30 +19,30 @@ class Deadlines(Generic[T]):
     def __init__(self, expire: Callable[[T], None]) -> None:
         self._loop = asyncio.get_running_loop()
         self._expire = expire
-        self._items: dict[T, float] = {}
+        self.items: dict[T, float] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._due = math.inf
 
     def __len__(self) -> int:
-        return len(self._items)
+        return len(self.items)
 
     def __iter__(self) -> Iterator[T]:
-        return iter(list(self._items))
+        return iter(list(self.items))
 
     def __contains__(self, item: T) -> bool:
-        return item in self._items
+        return item in self.items
 
     def set(self, item: T, deadline: float) -> None:
-        self._items[item] = deadline
+        self.items[item] = deadline
         if deadline < self._due - _RESOLUTION:
             self._arm(deadline)
 
     def remove(self, item: T) -> bool:
         """False if it had been removed already."""
-        return self._items.pop(item, None) is not None
+        return self.items.pop(item, None) is not None
 
     def shorten(self, seconds: float) -> None:
-        self._items = {item: deadline - seconds for item, deadline in self._items.items()}
+        self.items = {item: deadline - seconds for item, deadline in self.items.items()}
         self._fire()
 
     def close(self) -> None:
@@ -56,9 +56,9 @@ class Deadlines(Generic[T]):
 
     def _fire(self) -> None:
         now = self._loop.time()
-        expired = [item for item, deadline in self._items.items() if deadline <= now]
-        later = min((due for due in self._items.values() if due > now), default=math.inf)
+        expired = [item for item, deadline in self.items.items() if deadline <= now]
+        later = min((due for due in self.items.values() if due > now), default=math.inf)
         self._arm(max(later, now + _RESOLUTION))
         for item in expired:
-            if item in self._items:
+            if item in self.items:
                 self._expire(item)  # which removes it

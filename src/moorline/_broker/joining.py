@@ -6,7 +6,6 @@ joining: a publisher settles each part by itself, and a consumer hands each on a
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
@@ -20,8 +19,7 @@ MOST_PARTS = 32
 LARGEST_PART, MOST_BYTES = 32_000, 100_000  # of bodies, so that it fits one frame
 
 
-@dataclass(slots=True, eq=False)
-class Join:
+class Join(msgspec.Struct, eq=False, gc=False):
     """Leave to join a message with others. Its sender may change this until they are written."""
 
     queue: str
@@ -58,14 +56,12 @@ def split(message: Message, queue: str) -> list[Message]:
         parts = _decode(message.body) if message.type == JOINED else ()
     except (ValueError, msgspec.DecodeError):
         parts = ()
-    return [
-        Message(
-            *("", queue, part.body, part.id, part.headers, "application/json", "utf-8"),
-            expiration=part.expiration,
-            reply_to=part.reply_to,
-        )
-        for part in parts
-    ] or [message]
+    messages = []
+    for part in parts:
+        each = Message("", queue, part.body, part.id, part.headers, "application/json", "utf-8")
+        each.expiration, each.reply_to = part.expiration, part.reply_to
+        messages.append(each)
+    return messages or [message]
 
 
 def deliveries(whole: Delivery, queue: str) -> list[Delivery]:

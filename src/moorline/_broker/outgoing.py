@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from enum import Enum, auto
 
+import msgspec
+
 from moorline._broker.joining import LARGEST_PART, MOST_BYTES, Join
 from moorline._errors import (
     ConfigError,
@@ -64,8 +66,7 @@ class Destination:
         return self.topology.exchanges[0].name if self.topology and self.topology.exchanges else ""
 
 
-@dataclass(eq=False, slots=True)
-class Outgoing:
+class Outgoing(msgspec.Struct, eq=False):
     message: Message
     deadline: float  # on the loop's clock
     done: Callable[[MoorlineError | None], None]
@@ -82,20 +83,18 @@ class Outgoing:
         if self.deadline < math.inf:
             self.message.expiration = max(1, round((self.deadline - now) * 1000))
 
-    def can_join(self, queue: str, now: float) -> bool:
-        join, is_first_try = self.join, not (self.maybe_sent or self.refusals)
-        is_small = len(self.message.body) <= LARGEST_PART
-        return bool(join and join.queue == queue and now < join.until and is_first_try and is_small)
 
 
-def company(
-    first: Outgoing, waiting: Iterable[Outgoing], join: Join, room: int, now: float
-) -> list[Outgoing]:
-    """The first, and those that can be joined with it."""
-    parts, size, most = [first], len(first.message.body), min(join.size, room)
+def company(waiting: Iterable[Outgoing], queue: str, most: int, now: float) -> list[Outgoing]:
+    """Those that can be joined for that queue. None that has been written before is."""
+    parts: list[Outgoing] = []
+    room = MOST_BYTES
     for each in waiting:
-        if each.can_join(join.queue, now):
-            if len(parts) >= most or (size := size + len(each.message.body)) > MOST_BYTES:
+        join, size = each.join, len(each.message.body)
+        if join and join.queue == queue and now < join.until and size <= LARGEST_PART:
+            if each.maybe_sent or each.refusals:
+                continue
+            if len(parts) >= most or (room := room - size) < 0:
                 break
             parts.append(each)
     return parts

@@ -111,7 +111,7 @@ class Publisher:
 
     def submit(self, outgoing: Outgoing) -> None:
         """``outgoing.done`` is called once, by its deadline, unless it is withdrawn."""
-        size, pending = len(outgoing.message.body), len(self._pending)
+        size, pending = len(outgoing.message.body), len(self._pending.items)
         weight = 2 if self._routes and self._routes.stop_of(outgoing) else 1  # half is for the rest
         over = (
             pending * weight >= MAX_PENDING
@@ -144,7 +144,7 @@ class Publisher:
             self._routes.withdraw(outgoing)
         if self._retrying and (timer := self._retrying.pop(outgoing, None)):
             timer.cancel()
-        if not self._pending:
+        if not self._pending.items:
             self._emptied.notify()
         return True
 
@@ -335,10 +335,11 @@ class Publisher:
             self._sender.flush()
 
     def _take_company(self, first: Outgoing, join: joining.Join) -> list[Outgoing]:
-        now, room = self._loop.time(), self._confirms.window - len(self._unconfirmed)
-        if self._one_by_one or not first.can_join(join.queue, now):
+        now = self._loop.time()
+        most = min(join.size, self._confirms.window - len(self._unconfirmed))
+        if self._one_by_one or not decide.company([first], join.queue, most, now):
             return []
-        parts = decide.company(first, islice(self._waiting, _LOOK_AHEAD), join, room, now)
+        parts = decide.company([first, *islice(self._waiting, _LOOK_AHEAD)], join.queue, most, now)
         for each in parts[1:]:
             del self._waiting[each]
         return parts

@@ -34,17 +34,19 @@ class DedupCache:
         if reply is None or len(reply) > self._max_bytes // 4:
             self._forget(timestamp, time.monotonic())
             return
-        self._bytes += len(reply) - len(self.get(key) or b"")
-        key = key if len(key) <= _LONGEST_KEY else _digest(key)
-        self._entries[key] = reply, timestamp, time.monotonic()
-        while len(self._entries) > self._max_entries or self._bytes > self._max_bytes:
-            reply, timestamp, recorded_at = self._entries.popitem(last=False)[1]
+        entries, key = self._entries, key if len(key) <= _LONGEST_KEY else _digest(key)
+        self._bytes += len(reply) - (len(entries[key][0]) if key in entries else 0)
+        entries[key] = reply, timestamp, time.monotonic()
+        while len(entries) > self._max_entries or self._bytes > self._max_bytes:
+            reply, timestamp, recorded_at = entries.popitem(False)[1]
             self._bytes -= len(reply)
             self._forget(timestamp, recorded_at)
 
     def _forget(self, timestamp: int | None, recorded_at: float) -> None:
-        self._horizon = max(self._horizon, timestamp or 0)
-        self.forgot_at = max(self.forgot_at, recorded_at)
+        if (timestamp or 0) > self._horizon:
+            self._horizon = timestamp or 0
+        if recorded_at > self.forgot_at:
+            self.forgot_at = recorded_at
 
 
 def _digest(key: str) -> str:

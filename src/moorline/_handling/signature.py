@@ -199,21 +199,13 @@ class Signature:
         """JSON values as keyword arguments. Raises ``Malformed``."""
         arguments: dict[str, Any] = {}
         verbatim: dict[str, Any] = {}
-
-        def again() -> Any:  # parses once, however many arguments ask
-            if not verbatim:
-                verbatim.update(
-                    reread() if reread else _json.decode(_json.dumps(values), verbatim=True)
-                )
-            return verbatim[name]
-
         for name, value in values.items():
             convert = self.converters.get(name, self.other_converter)
             if convert is None or name in self._supplied:
                 takes = ", ".join(self.converters) or "none"
                 raise _json.Malformed(f"unexpected argument {name!r}; it takes {takes}")
             try:
-                arguments[name] = convert(value, again)
+                arguments[name] = convert(value, partial(_reread, verbatim, values, reread, name))
             except _json.Malformed as error:
                 raise _json.Malformed(f"argument {name!r}: {error}") from None
         if not values.keys() >= self.required:
@@ -296,3 +288,12 @@ def _connection_kind(annotation: object) -> str | None:
             "an AsyncConnection, and bind a session to that"
         )
     return annotation.__name__
+
+
+def _reread(
+    cache: dict[str, Any], values: Mapping[str, Any], reread: _json.Reread | None, name: str
+) -> Any:
+    """It parses once, however many arguments ask."""
+    if not cache:
+        cache.update(reread() if reread else _json.decode(_json.dumps(values), verbatim=True))
+    return cache[name]

@@ -21,7 +21,7 @@ _LONG, _FEW = 8192, 64
 _WITHOUT_FLOATS = frozenset((str, bytes, int, bool, type(None)))
 
 _MASK = b'"**********"'
-_ASTERISK, _BRACKET = b"*["
+_ASTERISK, _BRACKET, _BRACE = b"*[{"
 _SECRET = re.compile(r"Secret\w*\(b?\W+\*{10}")
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _ONE_BRACKET = bytes.maketrans(b"{}", b"[]")
@@ -127,7 +127,9 @@ def decode(data: bytes, max_depth: int = MAX_DEPTH, verbatim: bool = False) -> A
 
 def nests_deeper(data: bytes, limit: int) -> bool:
     """Whether JSON nests deeper than ``limit``, in linear time and without parsing it."""
-    if len(data) <= limit or _openings(data, limit + 1) <= limit:
+    if data.find(_BRACKET, limit) < 0 and data.find(_BRACE, limit) < 0:  # quicker than to count
+        return False
+    if _openings(data, limit + 1) <= limit:
         return False
     if b"\\" in data:
         data = data.replace(b"\\\\", b"").replace(b'\\"', b"")

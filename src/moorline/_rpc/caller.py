@@ -6,9 +6,10 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
+
+from msgspec.structs import replace
 
 from moorline import _json
 from moorline._broker import hooks, joining
@@ -34,7 +35,6 @@ if TYPE_CHECKING:
 log = logging.getLogger("moorline")
 
 _PREFETCH = 1024
-_JOINS = {header.JOIN: True}
 _CLOCKS, _NOTICE_TIMEOUT = Destination("answers about the clock"), 3.0
 
 
@@ -106,20 +106,17 @@ class Caller:
         if (consumer := self._consumer) is None or not consumer.started:
             await self._session.wait_started(consumer := self._listen(), timeout, f"call {label}")
         message = _request(write, id, consumer.address, monitor)
+        headers: dict[str, Any] = {header.JOIN: True} if self._calls else {}
         if timeout < math.inf:
-            message.headers = {
-                **(message.headers or {}),
-                header.DEADLINE: round(wall_deadline * 1000),
-                header.CALLER: self._id,
-            }
+            headers[header.DEADLINE], headers[header.CALLER] = round(wall_deadline * 1000), self._id
+        if headers:
+            message.headers = message.headers | headers if message.headers else headers
         call = self._calls[id] = _Call(loop.create_future(), label, monitor)
         call.outgoing = Outgoing(message, deadline, partial(self._sent, call), True, resend)
         call.outgoing.perishable = True
-        if len(self._calls) > 1:
-            message.headers = (message.headers or {}) | _JOINS
-            is_ours = not (self.rpc_format.stock_peers or local) and message.routing_key == service
-            if is_ours and timeout >= SHORTEST_TIMEOUT:
-                call.outgoing.join = call.join = self._invitations.join_for(service, label)
+        is_shared = message.routing_key == service and not (self.rpc_format.stock_peers or local)
+        if is_shared and header.JOIN in headers and timeout >= SHORTEST_TIMEOUT:
+            call.outgoing.join = call.join = self._invitations.join_for(service, label)
         call.publisher = self._session.publisher(destination)
         call.service, call.write = service, write
         call.original = None if resend else message

@@ -4,10 +4,11 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 from typing import Any, Concatenate, ParamSpec, TypeVar, overload
+
+import msgspec
 
 from moorline import _json
 from moorline._broker import delayed, hooks
@@ -311,17 +312,17 @@ class Client:
             fields["version"] = known.version
         if known is not None and known.namespace is not None:
             fields["namespace"] = known.namespace
-        fields.update(self._fields)
-        fields.update(request.context)
-        body = session.check_size(wire.request_body(fields, request.name, request.arguments))
+        if self._fields or request.context:
+            fields |= self._fields | request.context
+        body = wire.request_body(fields, request.name, request.arguments)
+        _json.check_size(body, session.tuning.max_message_size)
         message = rpc_format.message(exchange, self._key, body)
         if request.headers:
             message.headers = request.headers | (message.headers or {})
         return message
 
 
-@dataclass(slots=True)
-class _Request:
+class _Request(msgspec.Struct):
     name: str
     known: Method | None
     arguments: dict[str, Any]

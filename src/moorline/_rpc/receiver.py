@@ -73,7 +73,8 @@ class RequestJob(Invocation):
         self.request = request
         self.id = request.id
         # A replayed dead letter is meant to run, so it is not a copy of the request that failed.
-        if self.id is not None and (replay := delivery.message.header(header.REPLAY)):
+        headers = delivery.message.headers
+        if headers and self.id is not None and (replay := headers.get(header.REPLAY)):
             self.id = f"{self.id} {replay}"
         self.deadline = math.inf
         self.awaited_until = math.inf  # at the latest, however wrong a clock is

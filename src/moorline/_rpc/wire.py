@@ -4,7 +4,6 @@ import json
 import math
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from typing import Any, Literal
 
 import msgspec
@@ -28,6 +27,7 @@ _CONTEXT = "_context_"
 _NOTE = "_moorline_note"
 _QUARANTINED = "_moorline_quarantined"
 _CLOCK_TO = "_moorline_clock_to"
+_OF_A_REQUEST = "version", "namespace", "_unique_id", "_msg_id", "_reply_q"
 _OWN_LEVELS = 2  # an argument sits inside the message's object and its "args"
 _SURROGATE = re.compile("[\\ud800-\\udfff]")  # which no reply could carry back
 
@@ -62,8 +62,7 @@ class Fields(dict[str, Any]):
     source: tuple[Decode, bytes, int]
 
 
-@dataclass(slots=True)
-class Request:
+class Request(msgspec.Struct):
     method: str
     arguments: dict[str, Any]
     version: str
@@ -75,8 +74,7 @@ class Request:
     fields: dict[str, Any]
 
 
-@dataclass(slots=True)
-class Reply:
+class Reply(msgspec.Struct):
     call_id: str
     ending: bool  # otherwise it only says that the call is alive
     result: Any
@@ -104,16 +102,18 @@ def parse_request(fields: dict[str, Any]) -> Request:
         raise Malformed("it names no method")
     if not isinstance(arguments, dict):
         raise Malformed("its args are not an object")
-    call_id, reply_queue = _address(fields)
+    version, namespace, id, call_id, reply_queue = _texts(fields, _OF_A_REQUEST)
+    if call_id is not None:
+        _check_address(reply_queue)
     monitor = fields.get("_timeout")
     return Request(
         method,
         arguments,
-        _optional_text(fields, "version") or versions.DEFAULT,
-        _optional_text(fields, "namespace"),
-        _optional_text(fields, "_unique_id") or call_id,
+        version or versions.DEFAULT,
+        namespace,
+        id or call_id,
         call_id,
-        reply_queue,
+        call_id and reply_queue,
         monitor if monitor and isinstance(monitor, int | float) and 0 < monitor < 1e9 else None,
         fields,
     )
@@ -170,7 +170,9 @@ def clock_answer(question: Reply, now: float) -> Message | None:
 
 
 def parse_reply(fields: dict[str, Any]) -> Reply:
-    call_id, failure = _optional_text(fields, "_msg_id"), _optional_text(fields, "failure")
+    (call_id, note), failure = _texts(fields, ("_msg_id", _NOTE)), fields.get("failure")
+    if failure is not None and not isinstance(failure, str):
+        raise Malformed("its failure is not a string")
     if call_id is None:
         raise Malformed("it has no _msg_id")
     return Reply(
@@ -178,7 +180,7 @@ def parse_reply(fields: dict[str, Any]) -> Reply:
         bool(fields.get("ending")),
         fields.get("result"),
         _parse_failure(failure) if failure else None,
-        _optional_text(fields, _NOTE),
+        note,
         _QUARANTINED in fields,
         fields,
     )
@@ -212,21 +214,28 @@ def _parse_failure(text: str) -> RemoteError | OutcomeUnknown:
 
 
 def _address(fields: dict[str, Any]) -> tuple[str | None, str | None]:
-    call_id, reply_queue = _optional_text(fields, "_msg_id"), _optional_text(fields, "_reply_q")
-    if call_id is not None and not (reply_queue and len(reply_queue.encode()) <= 255):
-        raise Malformed("it is a call with no usable _reply_q")
+    call_id, reply_queue = _texts(fields, ("_msg_id", "_reply_q"))
+    if call_id is not None:
+        _check_address(reply_queue)
     return call_id, call_id and reply_queue
 
 
-def _optional_text(fields: dict[str, Any], key: str) -> str | None:
-    value = fields.get(key)
-    if value is None or (
-        isinstance(value, str)
-        and (key == "failure" or len(value) <= 1000)
-        and (value.isascii() or key == "failure" or not _SURROGATE.search(value))
-    ):
-        return value
-    raise Malformed(f"its {key} is not a short string")
+def _check_address(reply_queue: str | None) -> None:
+    if not (reply_queue and len(reply_queue.encode()) <= 255):
+        raise Malformed("it is a call with no usable _reply_q")
+
+
+def _texts(fields: dict[str, Any], keys: tuple[str, ...]) -> list[str | None]:
+    values = []
+    for key in keys:
+        if (value := fields.get(key)) is not None and not (
+            type(value) is str
+            and len(value) <= 1000
+            and (value.isascii() or not _SURROGATE.search(value))
+        ):
+            raise Malformed(f"its {key} is not a short string")
+        values.append(value)
+    return values
 
 
 def _reply(call_id: str, fields: dict[str, Any]) -> bytes:
@@ -235,11 +244,11 @@ def _reply(call_id: str, fields: dict[str, Any]) -> bytes:
 
 
 def _wrap(fields: dict[str, Any]) -> bytes:
-    return envelope(_json.dumps(fields).decode())
+    return _json.dumps(_Envelope("2.0", _json.dumps(fields).decode()))
 
 
 def envelope(inner: str) -> bytes:
-    return _json.trimmed(_json.dumps({"oslo.version": "2.0", "oslo.message": inner}))
+    return _json.trimmed(_json.dumps(_Envelope("2.0", inner)))
 
 
 def unwrap(body: bytes, decode: Decode = _json.decode, max_depth: int = _json.MAX_DEPTH) -> Fields:

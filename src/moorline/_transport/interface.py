@@ -150,7 +150,7 @@ class QueueState:
         return not self.ready and not self.consumers
 
 
-class Message(msgspec.Struct):
+class Message(msgspec.Struct, gc=False):  # it is never part of a cycle
     exchange: str  # the empty name routes straight to the queue named by routing_key
     routing_key: str
     body: bytes
