@@ -1,11 +1,15 @@
 """Processes of the release and of today's code, on the same queues and tables at once."""
 
+import asyncio
 import itertools
 
 import pytest
 
+import moorline
+from moorline.testing import eventually
 from tests.formats.broker import opened, plain, resent, wait_for
 from tests.formats.scenarios import CALLS, OUTCOMES, reply_to, started
+from tests.support.joining import joined_fixture  # noqa: F401
 from tests.support.ordering import overtaken
 
 on_postgresql = pytest.mark.parametrize("db_url", ["postgresql"], indirect=True)
@@ -132,6 +136,40 @@ def test_a_rolling_upgrade_under_load_fails_no_call_and_loses_nothing(old, new, 
     assert callers[1].dead_letters() == []
     requests = [order for order in finished() if not order.startswith("event")]
     assert len(requests) == len(set(requests))
+
+
+async def test_joined_calls_run_once_while_workers_of_both_versions_come_and_go(
+    joined, old, broker
+):
+    shop, ran, sent, is_over = moorline.Service("shop"), [], [], False
+    released = [old.connect(broker.url) for _ in range(2)]
+
+    @shop.method
+    async def charge(order: str) -> dict[str, str]:
+        ran.append(order)
+        return {"order": order}
+
+    async def lane(client):
+        while not is_over:
+            sent.append(order := str(len(sent)))
+            assert (await client.call("charge", order=order))["order"] == order
+
+    async def until_more(count):
+        before = count()
+        await eventually(lambda: count() > before + 100, 60)
+
+    await asyncio.to_thread(released[0].serve)
+    async with moorline.connect(broker.url) as bus, asyncio.TaskGroup() as tasks:
+        for _ in range(32):
+            tasks.create_task(lane(bus.client("shop")))
+        for leaving, coming in (released, released[::-1]):
+            async with moorline.connect(broker.url) as today, today.serve(shop):
+                await asyncio.to_thread(leaving.stop)
+                await until_more(lambda: joined.calls)
+                await asyncio.to_thread(coming.serve)
+            await until_more(lambda: len(sent))
+        is_over = True
+    assert sorted(ran + released[0].finished() + released[1].finished()) == sorted(sent)
 
 
 @on_postgresql

@@ -84,7 +84,6 @@ class Outgoing(msgspec.Struct, eq=False):
             self.message.expiration = max(1, round((self.deadline - now) * 1000))
 
 
-
 def company(waiting: Iterable[Outgoing], queue: str, most: int, now: float) -> list[Outgoing]:
     """Those that can be joined for that queue. None that has been written before is."""
     parts: list[Outgoing] = []
