@@ -111,12 +111,31 @@ async def test_a_slow_call_delays_none_that_came_with_it_or_after(bus, joined):
 async def test_calls_that_get_no_slot_go_to_an_idle_worker(bus, connect, joined):
     gate = Gate()
     service = serving(gate.wait, concurrency=4)
-    async with bus.serve(service), (await connect()).serve(service):
+    async with bus.serve(service, grace=0), (await connect()).serve(service, grace=0):
         await joined.start(call := caller(bus))
         calls = outcomes(call, range(8))
         await gate.reached(8)
         gate.open()
         assert await calls == sorted(gate.arrived) == list(range(8))
+
+
+@pytest.mark.each_broker
+@pytest.mark.parametrize(
+    "transport", ["memory", pytest.param("rabbitmq", marks=pytest.mark.broker)]
+)
+async def test_requests_stay_in_the_queue_while_joined_calls_hold_the_slots(bus, raw, joined):
+    first, second = Gate(), Gate()
+    service = serving(lambda n: (first if n < 50 else second).wait(n), concurrency=8)
+    async with bus.serve(service, grace=0):
+        await joined.start(call := caller(bus))
+        calls = outcomes(call, range(7))
+        await first.reached(7)
+        await asyncio.gather(*(bus.client("s").cast("m", n=n) for n in range(50, 58)))
+        await eventually(lambda: raw.holds("s", ready=7))
+        first.open()
+        await second.reached(8)
+        second.open()
+        assert (await calls, sorted(second.arrived)) == (list(range(7)), list(range(50, 58)))
 
 
 @real
@@ -238,7 +257,12 @@ parts = st.builds(
     lambda body, id, headers, reply_to, expiration: Message(
         *("", "q", body, id, headers, "application/json", "utf-8", expiration), reply_to=reply_to
     ),
-    *(st.binary(), texts, st.none() | st.fixed_dictionaries({header.JOIN: st.booleans()}), texts),
+    *(
+        st.binary(),
+        texts,
+        st.none() | st.fixed_dictionaries({header.JOIN: st.integers(1, 99)}),
+        texts,
+    ),
     st.none() | st.integers(1, 2**40),
 )
 

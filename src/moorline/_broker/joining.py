@@ -15,7 +15,7 @@ from moorline._transport.interface import Delivery, Message, Unencodable
 #: The ``type`` of a joined message.
 JOINED = "moorline.joined"
 
-MOST_PARTS = 32
+MOST_PARTS = 128
 LARGEST_PART, MOST_BYTES = 32_000, 100_000  # of bodies, so that it fits one frame
 
 
@@ -23,7 +23,7 @@ class Join(msgspec.Struct, eq=False, gc=False):
     """Leave to join a message with others. Its sender may change this until they are written."""
 
     queue: str
-    size: int = MOST_PARTS
+    size: int
     until: float = math.inf  # on the loop's clock
 
 

@@ -19,7 +19,7 @@ import asyncio
 import math
 import random
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import islice
 
@@ -53,7 +53,7 @@ WINDOW_BYTES = 32 * 1024 * 1024
 MAX_PENDING = 100_000
 MAX_PENDING_BYTES = 256 * 1024 * 1024
 
-_LOOK_AHEAD = 4 * joining.MOST_PARTS  # for those that can be joined with the first
+_LOOK_AHEAD = 2 * joining.MOST_PARTS  # for those that can be joined with the first
 _DRAIN_TIME = 1.0  # how long writing pauses for confirms, before a change of channel is put off
 _MAX_TRIALS = 5  # which outlast an election
 _REJECTION_MEMORY = 10.0  # after so long without one, the next changes the channel at once
@@ -136,7 +136,7 @@ class Publisher:
 
     def withdraw(self, outgoing: Outgoing) -> bool:
         """Write it no more. If written, it keeps its place in the window until it is confirmed."""
-        if not self._pending.remove(outgoing):
+        if self._pending.items.pop(outgoing, None) is None:
             return False
         self._pending_bytes -= len(outgoing.message.body)
         self._waiting.pop(outgoing, None)
@@ -336,7 +336,7 @@ class Publisher:
 
     def _take_company(self, first: Outgoing, join: joining.Join) -> list[Outgoing]:
         now = self._loop.time()
-        most = min(join.size, self._confirms.window - len(self._unconfirmed))
+        most = min(join.size, joining.MOST_PARTS, self._confirms.window - len(self._unconfirmed))
         if self._one_by_one or not decide.company([first], join.queue, most, now):
             return []
         parts = decide.company([first, *islice(self._waiting, _LOOK_AHEAD)], join.queue, most, now)
@@ -350,7 +350,7 @@ class Publisher:
         for each in parts if parts[0].perishable else ():
             each.set_expiration(now)
         try:
-            if sender.send(joining.join(queue, messages), True, partial(self._settle_all, parts)):
+            if sender.send(joining.join(queue, messages), True, partial(self._settle, parts)):
                 self._unconfirmed |= dict.fromkeys(parts)
                 self._unconfirmed_bytes += sum([len(each.body) for each in messages])
                 return True
@@ -362,10 +362,6 @@ class Publisher:
         self._wait_first(parts)
         return parts[0].join is None
 
-    def _settle_all(self, parts: list[Outgoing], outcome: Verdict) -> None:
-        for each in parts:
-            self._settle(each, outcome)
-
     def _write(self, sender: Sender, outgoing: Outgoing) -> bool:
         """False if the sender has ended, or has no room."""
         message, outgoing.join = outgoing.message, None
@@ -374,7 +370,7 @@ class Publisher:
         if outgoing.maybe_sent:
             message.headers = {**(message.headers or {}), header.RESENT: True}
         try:
-            if not sender.send(message, outgoing.mandatory, partial(self._settle, outgoing)):
+            if not sender.send(message, outgoing.mandatory, partial(self._settle, (outgoing,))):
                 return False
         except Refused as fault:
             self._finish(outgoing, decide.refused(fault, message))
@@ -389,27 +385,30 @@ class Publisher:
                 self._routes.written(outgoing)
         return True
 
-    def _settle(self, outgoing: Outgoing, outcome: Verdict) -> None:
-        del self._unconfirmed[outgoing]
-        self._unconfirmed_bytes -= len(outgoing.message.body)
+    def _settle(self, parts: Sequence[Outgoing], outcome: Verdict) -> None:
+        """Of one message on the wire."""
         self._confirms.answered, self._confirms.window, self._untried = True, WINDOW, False
         if in_turn := self._one_by_one:
             self._one_by_one -= 1
-        if self._routes is not None:
-            self._routes.settled(outgoing)
-        if outcome is _ACCEPTED:
-            self._counters.confirmed += 1
-            if self._copies is not None and outgoing.mandatory:
-                self._copies.add(outgoing.message)
-            self._finish(outgoing, None)
-        elif isinstance(outcome, Refused):
-            self._finish(outgoing, decide.refused(outcome, outgoing.message))
-        else:
-            self._not_accepted(outgoing, outcome)
+        for outgoing in parts:
+            del self._unconfirmed[outgoing]
+            self._unconfirmed_bytes -= len(outgoing.message.body)
+            if self._routes is not None:
+                self._routes.settled(outgoing)
+            if outcome is _ACCEPTED:
+                self._counters.confirmed += 1
+                if self._copies is not None and outgoing.mandatory:
+                    self._copies.add(outgoing.message)
+                if self.withdraw(outgoing):
+                    outgoing.done(None)
+            elif isinstance(outcome, Refused):
+                self._finish(outgoing, decide.refused(outcome, outgoing.message))
+            else:
+                self._not_accepted(outgoing, outcome)
         if self._stale:
             self._wake_up()
         if self._routes is not None:
-            self._routes.resume(None if in_turn else outgoing)
+            self._routes.resume(None if in_turn else parts[0])
         if self._waiting:
             self.pump()
 
@@ -502,11 +501,9 @@ class Publisher:
         else:
             self._finish(outgoing, self.overdue(outgoing))
 
-    def _finish(self, outgoing: Outgoing, error: MoorlineError | None) -> None:
+    def _finish(self, outgoing: Outgoing, error: MoorlineError) -> None:
         if self.withdraw(outgoing):
-            outgoing.done(
-                decide.as_outcome_unknown(error) if error and outgoing.maybe_sent else error
-            )
+            outgoing.done(decide.as_outcome_unknown(error) if outgoing.maybe_sent else error)
 
     def _why(self) -> str:
         stop = self.held_back or self._held_back

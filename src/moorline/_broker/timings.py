@@ -18,7 +18,7 @@ class Timings:
 
     tick: float = 0.5
     lease: float = 2.0  # of a turn on a queue. It must be the same in all workers.
-    joined_work: float = 0.004  # a worker invites as many calls at once as it answers in so long
+    joined_work: float = 0.008  # a worker invites as many calls at once as it answers in so long
     flow_stop: float = 2.0  # unconfirmed for longer, a route is stopped. qpidd's store takes 0.5.
     recovery: float = 75.0  # a cluster can believe in a silent node and its consumers so long
     settling: float = 5.0  # after a reconnect, queues may be electing leaders or not yet declared

@@ -21,7 +21,7 @@ DECLINED = PREFIX + "declined"
 QUARANTINED = PREFIX + "quarantined"
 PRIORITY = PREFIX + "priority"
 
-#: On a call, that its reply may be joined. On a reply, how many calls may be.
+#: On a call, how many replies may be joined. On a reply, how many calls may be.
 JOIN = PREFIX + "join"
 
 #: Starts the names of those that route a delayed message.

@@ -15,6 +15,7 @@ from oslo_config import cfg
 from oslo_messaging._drivers import amqp, amqpdriver, base
 from oslo_serialization import jsonutils
 
+from moorline import _json
 from moorline._broker.session import Session
 from moorline._core.ids import new_id
 from moorline._errors import (
@@ -102,7 +103,7 @@ class Driver(base.BaseDriver):
         head = jsonutils.dumps(_with_context(message, ctxt))[:-1]
 
         def write(more: dict[str, Any]) -> Message:
-            body = wire.envelope(f"{head}, {jsonutils.dumps(more)[1:]}")
+            body = wire.envelope(f"{head}, {_json.dumps(more).decode()[1:]}")
             return self._rpc_format.message(destination.exchange, key, body)
 
         try:

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 from moorline import _json
@@ -37,12 +37,13 @@ class FleetRpcFormat(RpcFormat):
         super().__init__(tuning)
         self.fleet = fleet
         self.exchange = exchange
+        self.destination_through = lru_cache(256)(self._destination_through)
         self.request_destination = self.destination_through(exchange, 1.0)
         self._unique = unique or new_id
         self._names_are_reused = unique is not None
         self._max_depth = max_depth
 
-    def destination_through(self, exchange: str, retry_returned: float | None) -> Destination:
+    def _destination_through(self, exchange: str, retry_returned: float | None) -> Destination:
         # A quorum queue rejects while it elects a leader, and has then certainly not taken the
         # message. A classic one also rejects when it crashes, possibly after delivering.
         quorum = self.fleet.rabbit_quorum_queue

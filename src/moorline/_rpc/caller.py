@@ -35,6 +35,7 @@ if TYPE_CHECKING:
 log = logging.getLogger("moorline")
 
 _PREFETCH = 1024
+_WORTH_SPLITTING = 32  # fewer calls take less time than a message does
 _CLOCKS, _NOTICE_TIMEOUT = Destination("answers about the clock"), 3.0
 
 
@@ -79,6 +80,11 @@ class Caller:
         self._answered: dict[str, int] = {}  # for queues in doubt, the latest call that got through
         session.clock.on_skip(self._shorten)
 
+    @property
+    def _join_size(self) -> int:
+        """All in one message, they would keep the worker and the caller waiting for each other."""
+        return half if (half := len(self._calls) >> 1) > _WORTH_SPLITTING else _WORTH_SPLITTING
+
     @cached_property
     def tickets(self) -> "Issuer":
         from moorline._rpc.tickets import Issuer  # only for those who delay casts
@@ -106,7 +112,7 @@ class Caller:
         if (consumer := self._consumer) is None or not consumer.started:
             await self._session.wait_started(consumer := self._listen(), timeout, f"call {label}")
         message = _request(write, id, consumer.address, monitor)
-        headers: dict[str, Any] = {header.JOIN: True} if self._calls else {}
+        headers: dict[str, Any] = {header.JOIN: self._join_size} if self._calls else {}
         if timeout < math.inf:
             headers[header.DEADLINE], headers[header.CALLER] = round(wall_deadline * 1000), self._id
         if headers:
@@ -264,7 +270,7 @@ class Caller:
             self._tell_time(reply)
             return
         if call.join is not None:
-            size = header.number(message.headers, header.JOIN)
+            size = min(header.number(message.headers, header.JOIN) or 0, self._join_size)
             self._invitations.answered(call.service, call.join, size)
         # One that was joined, or whose first copy this may answer, shows nothing of its queue.
         queue = call.outgoing.message.routing_key

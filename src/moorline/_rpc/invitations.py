@@ -39,13 +39,13 @@ class Invitations:
         if (join := self._joins.get(method)) is None:
             if len(self._joins) >= _MOST_METHODS:
                 self._joins.clear()
-            join = self._joins[method] = Join(joined_queue(service), until=-math.inf)
+            join = self._joins[method] = Join(joined_queue(service), 0, -math.inf)
         return join
 
-    def answered(self, service: str, join: Join, size: int | None) -> None:
+    def answered(self, service: str, join: Join, size: int) -> None:
         """A reply without an invitation ends the last one."""
         if size and service in self._readable:
-            join.size, join.until = min(size, joining.MOST_PARTS), self._now() + _LASTS
+            join.size, join.until = size, self._now() + _LASTS
             return
         join.until = -math.inf
         if size:

@@ -2,7 +2,8 @@
 
 All the calls of a joined message go to one worker. So a worker invites a caller to join only as
 many as it has been answering in a few milliseconds, and only for a method that has just been quick.
-If that turns out wrong, the calls that get no slot soon go back to the broker, one by one.
+If that turns out wrong, the calls that get no slot soon go back to the broker, one by one. And
+while slow ones hold slots, the worker takes that many fewer from the service's ordinary queue.
 """
 
 import asyncio
@@ -26,11 +27,13 @@ class Inviter:
         self,
         session: Session,
         consumer: Consumer,
+        ordinary: Consumer,
         scheduler: Scheduler[RequestJob],
         hand_back: Callable[[RequestJob], None],
     ) -> None:
         self._loop, self._liveness = session.loop, session.consuming.liveness
         self._consumer, self._scheduler, self._hand_back = consumer, scheduler, hand_back
+        self._ordinary, self._prefetch = ordinary, ordinary.prefetch
         self._size = self._answered = 0
         self._counted_at = self._paused_until = self._loop.time()
         self._timer: asyncio.TimerHandle | None = None
@@ -60,12 +63,24 @@ class Inviter:
             self._timer.cancel()
 
     def _hand_back_overdue(self) -> None:
-        scheduler, now, self._timer = self._scheduler, self._loop.time(), None
-        for job in scheduler.take_waiting(
-            lambda job: job.arrived <= now - LONGEST_WAIT and self.is_joined(job)
-        ):
+        scheduler, now = self._scheduler, self._loop.time()
+        joined = list(filter(self.is_joined, scheduler.jobs()))
+        late = {job for job in joined if job.arrived <= now - LONGEST_WAIT}
+        slow = late & scheduler.running.keys()
+        unwanted = (late - slow) | self._make_room(len(slow))
+        for job in scheduler.take_waiting(unwanted.__contains__) if unwanted else ():
             self._size, self._paused_until = 0, now + _PAUSE
             self._hand_back(job)
-        waiting = (job for job in scheduler.jobs() if job not in scheduler.running)
-        if arrivals := [job.arrived for job in waiting if self.is_joined(job)]:
-            self._timer = self._loop.call_at(min(arrivals) + LONGEST_WAIT, self._hand_back_overdue)
+        self._timer = None
+        if joined or self._ordinary.prefetch < self._prefetch:
+            oldest = min((job.arrived for job in joined if job not in late), default=now)
+            self._timer = self._loop.call_at(oldest + LONGEST_WAIT, self._hand_back_overdue)
+
+    def _make_room(self, taken: int) -> set[RequestJob]:
+        """For so many slow calls. Returns the ordinary requests that wait because of them."""
+        ordinary, scheduler, room = self._ordinary, self._scheduler, self._prefetch - taken
+        held = [j for j in scheduler.jobs() if j.delivery.receiver.address == ordinary.address]
+        extra = {job for job in held[max(0, room) :] if taken and job not in scheduler.running}
+        if extra or room > ordinary.prefetch:
+            ordinary.change_prefetch(max(1, room))
+        return extra

@@ -61,8 +61,8 @@ class Replier:
         self._count(1, len(message.body))
         done = partial(self._first_try, _to_settle(job), call_id, message, until)
         outgoing = Outgoing(message, deadline, done)
-        if job.delivery.message.header(header.JOIN):
-            outgoing.join = Join(queue)
+        if most := header.number(job.delivery.message.headers, header.JOIN):
+            outgoing.join = Join(queue, most)
             if size := self.invite(job):
                 message.headers = {header.JOIN: size}  # only a fleet's replies have others
         self._submit(_REPLIES, outgoing)

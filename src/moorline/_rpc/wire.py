@@ -46,7 +46,7 @@ _UNKNOWN = "moorline.dispatcher", "OutcomeUnknown"
 Decode = Callable[[bytes, int, bool], Any]
 
 
-class _Envelope(msgspec.Struct, forbid_unknown_fields=True):
+class _Envelope(msgspec.Struct, forbid_unknown_fields=True, gc=False):
     version: Literal["2.0"] = msgspec.field(name="oslo.version")
     message: str = msgspec.field(name="oslo.message")
 
@@ -62,7 +62,7 @@ class Fields(dict[str, Any]):
     source: tuple[Decode, bytes, int]
 
 
-class Request(msgspec.Struct):
+class Request(msgspec.Struct, gc=False):
     method: str
     arguments: dict[str, Any]
     version: str
@@ -91,7 +91,7 @@ def context_fields(context: Mapping[str, Any]) -> dict[str, Any]:
 def request_body(fields: dict[str, Any], method: str, arguments: dict[str, Any]) -> bytes:
     args = msgspec.Raw(_json.encode(arguments, _json.MAX_DEPTH + 1))
     try:
-        return _wrap({"method": method, "args": args, **fields})
+        return envelope(_json.dumps({"method": method, "args": args, **fields}).decode())
     except UnicodeEncodeError:
         raise InvalidMessage("a method, namespace or context key is not valid Unicode") from None
 
@@ -240,11 +240,7 @@ def _texts(fields: dict[str, Any], keys: tuple[str, ...]) -> list[str | None]:
 
 def _reply(call_id: str, fields: dict[str, Any]) -> bytes:
     fields["_msg_id"], fields["_unique_id"] = call_id, new_id()
-    return _wrap(fields)
-
-
-def _wrap(fields: dict[str, Any]) -> bytes:
-    return _json.dumps(_Envelope("2.0", _json.dumps(fields).decode()))
+    return envelope(_json.dumps(fields).decode())
 
 
 def envelope(inner: str) -> bytes:

@@ -11,7 +11,7 @@ from moorline._handling.service import label_of
 
 _WORKERS = "moorline.workers."
 _FORWARDS_TO = "x-dead-letter-routing-key"
-_KINDS = "events", "partition", "requeued", "quarantine", "retry", "ticks"
+_KINDS = "joined", "events", "partition", "requeued", "quarantine", "retry", "ticks"
 _SHORTEST_CHART = 120.0
 
 
@@ -33,13 +33,14 @@ class WorkQueue:
             return "{} (partition {})".format(*self.label.rsplit(".", 1))
         if self.kind in ("requests", "quarantine"):
             return f"{self.kind} for {self.label}" if self.label else self.kind
+        if self.kind == "joined":
+            return "joined calls, by the message"
         return f"{self.label} (requeued)" if self.kind == "requeued" else self.label
 
     @property
     def is_of_interest(self) -> bool:
-        return self.kind not in ("quarantine", "requeued") or bool(
-            self.figures.total or self.retrying
-        )
+        is_busy = bool(self.figures.total or self.figures.rate or self.retrying)
+        return is_busy or self.kind not in ("joined", "quarantine", "requeued")
 
     @property
     def retrying(self) -> int | None:
@@ -171,7 +172,7 @@ def _order(place: _Place) -> tuple[object, ...]:
     """Requests come first, and a subscription's partitions after it by number."""
     _, _, kind, label = place
     name, _, number = label.rpartition(".") if kind == "partition" else (label, "", "")
-    return kind != "requests", kind == "quarantine", name, len(number), number
+    return kind != "requests", kind != "joined", kind == "quarantine", name, len(number), number
 
 
 def _workers(presence: Figures | None, queues: Sequence[WorkQueue]) -> int | None:
