@@ -15,8 +15,6 @@ import multiprocessing
 import os
 import random
 import re
-import shutil
-import subprocess
 import sys
 import time
 from contextlib import ExitStack, contextmanager, suppress
@@ -27,6 +25,7 @@ from unittest.mock import patch
 import psutil
 
 from benchmarks import play, results
+from benchmarks.earlier import check_out
 from benchmarks.subjects import SUBJECTS, WORK
 from moorline.testing import Cluster
 
@@ -34,15 +33,6 @@ LOADS = ["1x200", "64x200", "1000x200", "64x10000", "64x1000000"]
 LOADS_FOR_ALL = "64x200", "64x1000000"
 WARM_UP = 0.4
 PATIENCE = 30  # with a subject that hangs: one that fails is noticed at once
-
-
-def check_out(commit, folder):
-    """The folder from which to import moorline as it was then."""
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(parents=True)
-    archive = subprocess.run(["git", "archive", commit, "src"], capture_output=True, check=True)
-    subprocess.run(["tar", "-x", "-C", folder], input=archive.stdout, check=True)
-    return str(folder.resolve() / "src")
 
 
 class Failed(Exception):
