@@ -109,3 +109,13 @@ async def test_a_login_that_may_not_read_the_lease_can_add(notifies, db):
         f"GRANT USAGE ON moorline_outbox_id_seq TO {role}",
         f"SET LOCAL ROLE {role}",
     )
+
+
+async def test_a_login_can_add_after_it_changes_to_a_role_that_may_not_read_the_lease(notifies, db):
+    role = f"writer_{db.url.database}"
+    notifies(
+        f"CREATE ROLE {role}",
+        f"GRANT SELECT, INSERT ON moorline_outbox TO {role}",
+        f"GRANT USAGE ON moorline_outbox_id_seq TO {role}",
+    )
+    assert notifies(f"SET LOCAL ROLE {role}")

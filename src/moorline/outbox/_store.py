@@ -49,7 +49,13 @@ _NOTIFY_IF_ASLEEP: sa.ColumnElement[Any] = sa.literal_column(f"""CASE WHEN
     OR (SELECT bool_or(lease_until > 0 AND relay !~ '{READS_MESSAGES}$') FROM {RELAY.name})
     THEN pg_notify('{CHANNEL}', '') END""")
 _INSERT_AND_WAKE = _INSERT.returning(QUEUED.c.id, _NOTIFY_IF_ASLEEP)
-_MAY_READ_LEASE = sa.select(sa.func.has_table_privilege(RELAY.name, "SELECT"))
+# As every role that can add, since the answer is kept and a transaction may SET ROLE.
+_MAY_READ_LEASE = sa.text(f"""
+    SELECT bool_and(has_table_privilege(oid, '{RELAY.name}', 'SELECT')) FROM pg_roles
+    WHERE pg_has_role(session_user, oid, 'MEMBER')
+        AND has_any_column_privilege(oid, '{QUEUED.name}', 'INSERT')
+        AND has_any_column_privilege(oid, '{QUEUED.name}', 'SELECT')
+""")
 _inserts: weakref.WeakKeyDictionary[sa.Pool, sa.Executable] = weakref.WeakKeyDictionary()
 
 
