@@ -132,6 +132,20 @@ async def test_a_member_that_is_cancelled_while_it_waits_is_not_claimed():
     assert (await second, committed) == (True, [2])
 
 
+@pytest.mark.parametrize("has_started", [False, True])
+async def test_a_group_that_is_stopped_leaves_no_member_waiting(has_started):
+    async def commit(members):
+        return [True] * len(members)
+
+    group = GroupCommit(connections := asyncio.Semaphore(0), commit)
+    early = group.join(1)
+    if has_started:
+        await asyncio.sleep(0)
+    await group.stop()
+    connections.release()
+    assert await asyncio.wait_for(asyncio.gather(early, group.join(2)), 10) == [False, True]
+
+
 @on_database("postgresql")
 @pytest.mark.parametrize("mistake", ["catches an error", "commits by the driver, and fails"])
 @pytest.mark.parametrize("kind", ["plain", "async"])

@@ -9,6 +9,7 @@ import asyncio
 import contextvars
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Generic, TypeVar
 
 from moorline._broker import supervisor
@@ -41,7 +42,7 @@ class GroupCommit(Generic[T]):
                 self._run(self._open), name="moorline inbox group", context=contextvars.Context()
             )
             self._tasks.add(task)
-            task.add_done_callback(self._tasks.remove)
+            task.add_done_callback(partial(self._end, self._open))
         self._open[answer := self._loop.create_future()] = member
         return answer
 
@@ -50,16 +51,23 @@ class GroupCommit(Generic[T]):
             await supervisor.stop(task)
 
     async def _run(self, group: dict[asyncio.Future[bool], T]) -> None:
-        done: dict[asyncio.Future[bool], bool] = {}
-        try:
-            async with self._connections:
-                if self._open is group:
-                    self._open = None
-                if waiting := [answer for answer in group if not answer.cancelled()]:
-                    with suppress(MoorlineError):
-                        results = await self._commit([group[answer] for answer in waiting])
-                        done = dict(zip(waiting, results, strict=True))
-        finally:
-            for answer in group:
-                if not answer.cancelled():
-                    answer.set_result(done.get(answer, False))
+        async with self._connections:
+            self._close(group)
+            if waiting := [answer for answer in group if not answer.done()]:
+                with suppress(MoorlineError):
+                    results = await self._commit([group[answer] for answer in waiting])
+                    for answer, is_done in zip(waiting, results, strict=True):
+                        if not answer.done():
+                            answer.set_result(is_done)
+
+    def _end(self, group: dict[asyncio.Future[bool], T], task: asyncio.Task[None]) -> None:
+        """Not a ``finally``, which a task that is cancelled before its start never reaches."""
+        self._tasks.remove(task)
+        self._close(group)
+        for answer in group:
+            if not answer.done():
+                answer.set_result(False)
+
+    def _close(self, group: dict[asyncio.Future[bool], T]) -> None:
+        if self._open is group:
+            self._open = None
