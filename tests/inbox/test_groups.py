@@ -211,3 +211,25 @@ async def test_a_connection_that_the_server_has_closed_uses_no_attempt(
         await eventually(lambda: attempts)
     assert attempts == [1]
     assert not (was_idle and logged(caplog, "the inbox failed"))
+
+
+@on_database("postgresql")
+@pytest.mark.parametrize("takes_transaction", [False, True])
+async def test_an_engine_that_translates_schemas_keeps_its_records_in_one_table(
+    bus, inbox, service, db, takes_transaction
+):
+    with db.begin() as connection:
+        connection.exec_driver_sql("CREATE SCHEMA tenant")
+    tenants = db.execution_options(schema_translate_map={None: "tenant"})
+    for table in _store.SCHEMA.tables.values():
+        table.create(tenants)
+    ran = []
+
+    def in_transaction(n: int, db: sa.Connection):
+        ran.append(n)
+
+    service.on("e", name="h")(in_transaction if takes_transaction else lambda n: ran.append(n))
+    async with bus.serve(service, inbox=tenants):
+        await publish(bus, [0, 0])
+        await eventually(lambda: duplicates(bus) or len(ran) > 1)
+    assert (ran, records(db)) == ([0], 0)

@@ -80,7 +80,7 @@ class InboxProcessor:
             await self._queries.call(self._lease.begin)
             stack.push_async_callback(self._leave)
             self._lease.keep(partial(self._note, self._lease))
-            self._has_groups = self._database.engine.dialect.name in ("postgresql", "sqlite")
+            self._has_groups = _store.can_group(self._database.engine)
             self._claims = self._groups_of(_store.take_all, stack)
             self._records = self._groups_of(_store.finish_all, stack)
             for name, chore in (

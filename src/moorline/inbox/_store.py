@@ -109,6 +109,17 @@ def take(db: sa.Connection, claim: Claim, rerunnable: bool) -> bytes | NotRun | 
     return None if db.execute(take_over).rowcount else NotRun.BUSY
 
 
+def can_group(engine: sa.Engine) -> bool:
+    """Whether it can use ``take_all`` and ``finish_all``."""
+    return engine.dialect.name == "sqlite" or _can_use_text(engine)
+
+
+def _can_use_text(db: sa.Engine | sa.Connection) -> bool:
+    """SQLAlchemy translates no schema in a text, which would then write to another table."""
+    translates = db.get_execution_options().get("schema_translate_map")
+    return db.dialect.name == "postgresql" and not translates
+
+
 def take_all(db: sa.Connection, claims: Sequence[Claim]) -> list[bool]:
     """Whether each was new, and is ours now. None is doubtful or a batch. Not for MariaDB."""
     if db.dialect.name == "sqlite":
@@ -217,7 +228,7 @@ def _vouch(db: sa.Connection, claim: Claim) -> NotRun | None:
 
 def lock_and_insert(db: sa.Connection, claim: Claim, outcome: bytes | None) -> bool:
     """``try_lock`` and ``take`` in one round trip, on PostgreSQL. If False, ask those."""
-    if db.dialect.name != "postgresql" or claim.batch is not None:
+    if not _can_use_text(db) or claim.batch is not None:
         return False
     values = {
         "id": claim.id,
