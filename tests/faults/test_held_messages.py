@@ -10,6 +10,7 @@ import pytest
 import moorline
 from moorline import links
 from moorline._broker import declarations
+from moorline._handling.dead_letters.operations import Progress
 from moorline.testing import eventually
 from tests.conftest import rabbitmq_version
 from tests.support.sites import Sink, between, numbered
@@ -76,7 +77,7 @@ async def test_a_reader_of_dead_letters(connect, raw, victim, victim_url):
     dead = (await connect(victim_url)).dead_letters("s")
 
     async def read_through_the_kill():
-        async with dead._reading():
+        async with dead._reading(Progress()):
             await asyncio.to_thread(victim.kill)
             patience = 20 if rabbitmq_version() < (4, 3) else 80  # see docs/policies.md
             await eventually(lambda: raw.holds(queue.name, ready=8), patience)

@@ -103,7 +103,7 @@ async def test_each_call_runs_once_when_its_group_fails(
         raise moorline.DatabaseError("the connection was lost")
 
     monkeypatch.setattr(inbox._database, "run_stepwise", failing)
-    service.method(lambda n: ran.append(n), name="m")
+    service.method(lambda n: ran.append(n), name="m", idempotent=step == "take_all")
     async with bus.serve(service, inbox=inbox):
         await asyncio.gather(*(bus.client("s").call("m", n=n) for n in range(5)))
         assert (sorted(ran), records(db)) == ([*range(5)], 5)

@@ -11,9 +11,13 @@ from hypothesis import strategies as st
 
 import moorline
 from moorline._broker import declarations, joining
+from moorline._broker.session import Session
 from moorline._core import header
+from moorline._rpc import inviter
+from moorline._rpc.invitations import Invitations
 from moorline._transport.interface import Fault, Message
 from moorline.testing import MemoryBroker, _virtual, eventually
+from tests.conftest import BROKER_MESSAGE_LIMIT
 from tests.support.joining import joined_fixture  # noqa: F401
 from tests.support.logins import operator_fixture  # noqa: F401
 from tests.support.matrix import any_url, everywhere, sized  # noqa: F401
@@ -119,11 +123,9 @@ async def test_calls_that_get_no_slot_go_to_an_idle_worker(bus, connect, joined)
         assert await calls == sorted(gate.arrived) == list(range(8))
 
 
-@pytest.mark.each_broker
-@pytest.mark.parametrize(
-    "transport", ["memory", pytest.param("rabbitmq", marks=pytest.mark.broker)]
-)
-async def test_requests_stay_in_the_queue_while_joined_calls_hold_the_slots(bus, raw, joined):
+async def test_requests_whose_slots_joined_calls_have_taken_go_to_an_idle_worker(
+    bus, connect, joined
+):
     first, second = Gate(), Gate()
     service = serving(lambda n: (first if n < 50 else second).wait(n), concurrency=8)
     async with bus.serve(service, grace=0):
@@ -131,11 +133,120 @@ async def test_requests_stay_in_the_queue_while_joined_calls_hold_the_slots(bus,
         calls = outcomes(call, range(7))
         await first.reached(7)
         await asyncio.gather(*(bus.client("s").cast("m", n=n) for n in range(50, 58)))
-        await eventually(lambda: raw.holds("s", ready=7))
-        first.open()
-        await second.reached(8)
-        second.open()
-        assert (await calls, sorted(second.arrived)) == (list(range(7)), list(range(50, 58)))
+        async with (await connect()).serve(service, grace=0):
+            await second.reached(8)
+            first.open(), second.open()
+            assert await calls == list(range(7))
+    assert sorted(second.arrived) == list(range(50, 58))
+
+
+def test_a_worker_that_is_full_of_slow_work_keeps_no_joined_call_waiting(joined, monkeypatch):
+    monkeypatch.setattr("moorline.testing._network._LATENCY", 0.001)
+
+    async def play(net, broker):
+        gate, now = Gate(), asyncio.get_running_loop().time
+        service = serving(lambda n: gate.wait() if n >= 50 else asyncio.sleep(0), concurrency=8)
+        async with (
+            moorline.connect(URL) as bus,
+            moorline.connect(URL) as busy,
+            busy.serve(service, grace=0),
+        ):
+            await asyncio.gather(*(bus.client("s").cast("m", n=n) for n in range(50, 58)))
+            await gate.reached(8)
+            await asyncio.sleep(1)
+            async with bus.serve(service):
+                longest = 0
+                for _ in range(4):
+                    await joined.start(call := caller(bus))
+                    started = now()
+                    assert await outcomes(call, range(6)) == list(range(6))
+                    longest = max(longest, now() - started)
+                return longest
+
+    assert virtually(play) < inviter.LONGEST_WAIT
+
+
+def test_a_call_that_was_handed_back_outlives_its_worker_behind_any_backlog(joined):
+    async def play(net, broker):
+        async def slow(n):
+            await asyncio.sleep(100)
+
+        async with (
+            process(net, lambda _: serving(slow, concurrency=4), restart=False) as worker,
+            moorline.connect(URL, timeout=2000) as bus,
+        ):
+            await joined.start(call := caller(bus))
+            calls = outcomes(call, range(16))
+            await asyncio.sleep(0.5)
+            async with bus.serve(serving(slow, concurrency=2)):
+                await asyncio.sleep(0.5)
+                worker.kill()
+                return await calls
+
+    # Those that it ran, and those that it had been given again.
+    assert sum(not isinstance(each, int) for each in virtually(play)) <= 8
+
+
+def test_calls_that_cannot_be_moved_yet_are_not_taken_for_lost(joined, monkeypatch):
+    async def play(net, broker):
+        async with moorline.connect(URL, timeout=200) as bus:
+            async with bus.serve(serving()):
+                await joined.start(call := caller(bus))
+            async with bus.serve(serving(concurrency=1)):
+                with monkeypatch.context() as patch:
+                    patch.setattr(Session, "blocked", "low on memory")
+                    calls = outcomes(call, range(5))
+                    await asyncio.sleep(60)
+                return await calls
+
+    assert virtually(play) == list(range(5))
+
+
+def test_a_caller_that_closes_while_it_moves_calls_leaves_them_fit_to_run(joined, monkeypatch):
+    async def play(net, broker):
+        moving, move = asyncio.Event(), Invitations._move
+
+        async def slowly(*arguments):
+            moving.set()
+            await asyncio.sleep(0.1)
+            await move(*arguments)
+
+        monkeypatch.setattr(Invitations, "_move", slowly)
+        async with moorline.connect(URL) as bus, moorline.connect(URL) as leaving:
+            async with bus.serve(serving()):
+                await joined.start(caller(leaving))
+                await joined.start(caller(bus))
+            async with bus.serve(serving(concurrency=1)):
+                abandoned = outcomes(caller(leaving), range(3))
+                calls = outcomes(caller(bus), range(5))
+                await moving.wait()
+                await leaving.close()
+                await abandoned
+                return await calls
+
+    assert virtually(play) == list(range(5))
+
+
+@real
+@pytest.mark.each_broker
+async def test_calls_that_are_too_large_for_the_broker_together_are_joined_in_fewer(
+    bus, joined, monkeypatch
+):
+    monkeypatch.setattr(joining, "LARGEST_PART", BROKER_MESSAGE_LIMIT)
+    monkeypatch.setattr(joining, "MOST_BYTES", 2 * BROKER_MESSAGE_LIMIT)
+    large = caller(bus, context={"x": "x" * (BROKER_MESSAGE_LIMIT // 5)})
+    async with bus.serve(serving()):
+        await joined.start(caller(bus))
+        first = asyncio.ensure_future(caller(bus)(9))
+        assert (await outcomes(large, range(8)), await first) == (list(range(8)), 9)
+
+
+async def test_the_records_of_a_test_show_each_joined_call(moorline_broker, joined):
+    async with moorline.connect(moorline_broker.url) as bus, bus.serve(serving()):
+        await joined.start(call := caller(bus))
+        await outcomes(call, range(4))
+    for n in range(4):
+        moorline_broker.assert_called("s.m", {"n": n}, times=1)
 
 
 @real
@@ -249,6 +360,8 @@ async def test_a_damaged_joined_message_is_a_dead_letter(bus, raw):
     async with bus.serve(serving()):
         await raw.publish("", QUEUE, b"\x93\x01", type=joining.JOINED)
         [letter] = await waiting_dead(bus, "s", 1)
+    with pytest.raises(moorline.ConfigError, match="ids, not a DeadLetter"):
+        await bus.dead_letters("s").purge([letter])
     assert (letter.body, letter.error[:10]) == (b"\x93\x01", "malformed:")
 
 
@@ -279,12 +392,12 @@ def test_parts_come_back_as_they_were_and_any_other_body_stays_whole(messages, j
 @sized("seeds", 3, 40, 400)
 def test_no_schedule_of_faults_runs_a_joined_call_twice_or_fails_an_idempotent_one(joined, seeds):
     for seed in range(seeds):
-        before, (ran, ended) = joined.calls, virtually(storm, seed)
-        assert joined.calls > before, seed
+        ran, ended = virtually(storm, seed)
         assert [n for (name, n), times in ran.items() if name == "once" and times > 1] == [], seed
         for (name, n), outcome in ended.items():
             is_unknown = name == "once" and isinstance(outcome, moorline.OutcomeUnknown)
             assert is_unknown or (outcome == n and ran[name, n]), (seed, name, n, outcome)
+    assert joined.calls > 30 * seeds
 
 
 async def storm(net, broker):

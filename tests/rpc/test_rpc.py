@@ -87,6 +87,7 @@ async def test_wrong_arguments_and_names_are_refused_with_the_cause(bus, service
             ({"a": 1, "b": -1}, ">= 0"),
             ({}, "missing argument 'a'"),
             ({"a": 1, "c": 1}, "unexpected argument 'c'; it takes a, b"),
+            ({"a": 1, "timeout": 1}, r"use client\(\.\.\., timeout=\)"),
         ]:
             with pytest.raises(moorline.InvalidArguments, match=cause):
                 await client.call("add", **arguments)
@@ -371,3 +372,8 @@ async def test_a_lifespan_that_exits_reaches_whoever_serves(bus, service):
     with pytest.raises(SystemExit, match="no database"):
         await bus.serve(service).__aenter__()
     assert await bus.publish("still.working")
+
+
+def test_a_plain_with_points_to_the_blocking_api():
+    with pytest.raises(TypeError, match=r"blocking\.connect"), moorline.connect("memory://"):
+        pass

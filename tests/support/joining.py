@@ -43,5 +43,6 @@ def joined_fixture(monkeypatch, set_timings):
     seen, join = Joined(), joining.join
     monkeypatch.setattr(joining, "join", lambda *all: seen.note(*all) or join(*all))
     monkeypatch.setattr("moorline._rpc.invitations._LASTS", 600)
+    monkeypatch.setattr("moorline._rpc.inviter._PAUSE", 0.2)
     set_timings(joined_work=600)
     return seen

@@ -83,6 +83,13 @@ class Bus:
     async def __aexit__(self, *exc_info: object) -> None:
         await self.close()
 
+    if not TYPE_CHECKING:  # which is to go on refusing it
+
+        def __enter__(self, *exc_info):
+            raise TypeError("use `async with`, or else `with moorline.blocking.connect()`")
+
+        __exit__ = __enter__
+
     def middleware(self, function: F, /) -> F:
         """Run ``function(send, call_next)`` around each send. The first is the outermost."""
         self._sends.middlewares.append(Middleware.of(function, "send"))

@@ -68,8 +68,7 @@ class Consumer:
         self._started = asyncio.Event()
         self._refusal: ConfigError | None = None
         self._attaching = Operation()
-        self._attachments = 0
-        self._options = 0, prefetch  # the priority and prefetch that the broker has
+        self._attachments = self._priority = 0
         self._received_before = 0  # by earlier receivers
         self._position: Position = "next"
         self._logged: str | None = None
@@ -123,12 +122,6 @@ class Consumer:
             return state
         return None
 
-    def change_prefetch(self, prefetch: int) -> None:
-        """On a shared quorum queue. It keeps what it holds."""
-        if prefetch != self.prefetch:
-            self.prefetch = prefetch
-            self._connector.monitor.priority_changed.notify()
-
     async def change_source(self, source: QueueSpec) -> None:
         """Once this returns, no check brings back a binding that only the old one had."""
         async with self._wanted.lock:
@@ -176,7 +169,7 @@ class Consumer:
                 since = now()
                 self._recovered()
                 with suppress(Fault):  # its receiver has ended
-                    await self._keep_options(connection, receiver)
+                    await self._keep_priority(connection, receiver)
                 fault: Exception = await asyncio.shield(receiver.closed)
             except (ConfigError, Fault, TimeoutError) as error:
                 fault = error
@@ -233,13 +226,13 @@ class Consumer:
             self.on_rebuilt()
         return receiver
 
-    async def _keep_options(self, connection: Connection, receiver: Receiver) -> None:
+    async def _keep_priority(self, connection: Connection, receiver: Receiver) -> None:
         """Until the receiver ends. One left above the other workers would get all the work."""
         auto_delete = any(queue.auto_delete for queue in self.source.topology.queues)
         changed = self._connector.monitor.priority_changed
         receiver.closed.add_done_callback(lambda _: changed.notify())
         while not receiver.closed.done() and not self.source.private:
-            if self._options == (self._due_priority(connection), self.prefetch):
+            if self._priority == self._due_priority(connection):
                 await changed.wait()
             elif auto_delete and not ((state := await self.inspect()) and state.consumers > 1):
                 # The queue would go with its last consumer.
@@ -278,20 +271,20 @@ class Consumer:
         return receiver
 
     async def _start_deliveries(self, receiver: Receiver, priority: int) -> None:
-        deliver, position, prefetch = self._deliver, None, self.prefetch
+        deliver, position = self._deliver, None
         if self.source.stream:  # until one has come, a later try goes by the time of the first
             deliver, position = self._follow, self._position
             self._position = datetime.now(UTC) if position == "next" else position
         await receiver.consume(
             deliver,
-            prefetch,
+            self.prefetch,
             timeout=self._timeout,
             priority=priority,
             position=position,
             cancel_on_failover=self.source.cancel_on_failover,
             exclusive=self.source.exclusive,
         )
-        self._options = priority, prefetch
+        self._priority = priority
 
     def _follow(self, delivery: Delivery) -> None:
         if isinstance(offset := delivery.message.header("x-stream-offset"), int):

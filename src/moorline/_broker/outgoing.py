@@ -7,7 +7,7 @@ from enum import Enum, auto
 
 import msgspec
 
-from moorline._broker.joining import LARGEST_PART, MOST_BYTES, Join
+from moorline._broker.joining import LARGEST_PART, Join
 from moorline._errors import (
     ConfigError,
     InvalidMessage,
@@ -84,10 +84,11 @@ class Outgoing(msgspec.Struct, eq=False):
             self.message.expiration = max(1, round((self.deadline - now) * 1000))
 
 
-def company(waiting: Iterable[Outgoing], queue: str, most: int, now: float) -> list[Outgoing]:
+def company(
+    waiting: Iterable[Outgoing], queue: str, most: int, room: int, now: float
+) -> list[Outgoing]:
     """Those that can be joined for that queue. None that has been written before is."""
     parts: list[Outgoing] = []
-    room = MOST_BYTES
     for each in waiting:
         join, size = each.join, len(each.message.body)
         if join and join.queue == queue and now < join.until and size <= LARGEST_PART:

@@ -82,9 +82,10 @@ class Publisher:
         self._pending: Deadlines[Outgoing] = Deadlines(self._expire)
         self._pending_bytes = 0
         self._waiting: OrderedDict[Outgoing, None] = OrderedDict()
-        self._unconfirmed: dict[Outgoing, None] = {}
+        self._unconfirmed: dict[Outgoing, int] = {}  # with the size of the message that it went in
         self._unconfirmed_bytes = 0
         self._retrying: dict[Outgoing, asyncio.TimerHandle] = {}
+        self._joined_bytes = joining.MOST_BYTES  # less, once the broker has refused so many
         self._turn_ends = False  # a pump is due then
         self._one_by_one = 0  # so many go one at a time, to find which the broker refuses
         self._sender: Sender | None = None
@@ -337,9 +338,10 @@ class Publisher:
     def _take_company(self, first: Outgoing, join: joining.Join) -> list[Outgoing]:
         now = self._loop.time()
         most = min(join.size, joining.MOST_PARTS, self._confirms.window - len(self._unconfirmed))
-        if self._one_by_one or not decide.company([first], join.queue, most, now):
+        limits = join.queue, most, self._joined_bytes, now
+        if self._one_by_one or not decide.company([first], *limits):
             return []
-        parts = decide.company([first, *islice(self._waiting, _LOOK_AHEAD)], join.queue, most, now)
+        parts = decide.company([first, *islice(self._waiting, _LOOK_AHEAD)], *limits)
         for each in parts[1:]:
             del self._waiting[each]
         return parts
@@ -350,8 +352,9 @@ class Publisher:
         for each in parts if parts[0].perishable else ():
             each.set_expiration(now)
         try:
-            if sender.send(joining.join(queue, messages), True, partial(self._settle, parts)):
-                self._unconfirmed |= dict.fromkeys(parts)
+            joined = joining.join(queue, messages)
+            if sender.send(joined, True, partial(self._settle, parts)):
+                self._unconfirmed |= dict.fromkeys(parts, len(joined.body))
                 self._unconfirmed_bytes += sum([len(each.body) for each in messages])
                 return True
         except Refused:  # each will have its own answer
@@ -379,7 +382,7 @@ class Publisher:
         else:
             if outgoing.maybe_sent:
                 self._counters.resent += 1
-            self._unconfirmed[outgoing] = None
+            self._unconfirmed[outgoing] = len(message.body)
             self._unconfirmed_bytes += len(message.body)
             if self._routes is not None:
                 self._routes.written(outgoing)
@@ -450,17 +453,18 @@ class Publisher:
         self.pump()
 
     def _take_back(self, fault: Fault) -> None:
-        in_flight = list(self._unconfirmed)
+        in_flight, culprit = list(self._unconfirmed), self._culprit(fault)
         self._unconfirmed, self._unconfirmed_bytes = {}, 0
         self._refused = isinstance(fault, Refused)
         if isinstance(fault, NotFound):
             self._declared_on = None
         if isinstance(fault, NotFound | Refused):
             self._confirms.end_silence()
-        culprit = self._culprit(in_flight, fault)
         for outgoing in in_flight:
             if outgoing is culprit:
-                if isinstance(fault, Refused):
+                if isinstance(fault, Oversized) and fault.limit and outgoing.join:
+                    self._joined_bytes = min(self._joined_bytes, fault.limit) // 2
+                elif isinstance(fault, Refused):
                     self._finish(outgoing, decide.refused(fault, outgoing.message))
                 break  # the broker ignored what came after it
             outgoing.maybe_sent = True
@@ -480,10 +484,11 @@ class Publisher:
                 self._waiting[outgoing] = None
                 self._waiting.move_to_end(outgoing, last=False)
 
-    def _culprit(self, in_flight: list[Outgoing], fault: Fault) -> Outgoing | None:
+    def _culprit(self, fault: Fault) -> Outgoing | None:
         """The message that the broker closed the channel over, where that is certain."""
+        in_flight = list(self._unconfirmed)
         if isinstance(fault, Oversized) and fault.limit is not None:
-            return next((each for each in in_flight if len(each.message.body) > fault.limit), None)
+            return next((each for each in in_flight if self._unconfirmed[each] > fault.limit), None)
         if isinstance(fault, NotFound) and fault.halts and in_flight:
             # An exchange that deleted itself had no queue left to have taken the earlier ones.
             exchanges = self.destination.topology.exchanges if self.destination.topology else ()

@@ -88,6 +88,12 @@ class Scheduler(Generic[J]):
     def is_full_of(self, chosen: Callable[[J], bool]) -> bool:
         return 0 < self._concurrency <= sum(map(chosen, self.running))
 
+    def stalled_for(self) -> float:
+        """With every slot taken, how long ago the job that started last arrived."""
+        if not 0 < self._concurrency <= len(self.running):
+            return 0
+        return self._loop.time() - next(reversed(self.running)).arrived
+
     def jobs(self) -> list[J]:
         behind = (job for jobs in self._behind.values() for job in jobs)
         return [*self.running, *(job for _, job in self._ready), *behind]

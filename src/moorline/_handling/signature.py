@@ -12,6 +12,7 @@ from moorline._handling.context import Context
 from moorline._handling.depends import Dependency
 
 _KINDS = inspect.Parameter
+_CLIENT_OPTIONS = ("timeout", "delay", "at")  # which are easily given to call() or cast() instead
 
 
 class Signature:
@@ -203,7 +204,8 @@ class Signature:
             convert = self.converters.get(name, self.other_converter)
             if convert is None or name in self._supplied:
                 takes = ", ".join(self.converters) or "none"
-                raise _json.Malformed(f"unexpected argument {name!r}; it takes {takes}")
+                hint = f". For the option, use client(..., {name}=)" * (name in _CLIENT_OPTIONS)
+                raise _json.Malformed(f"unexpected argument {name!r}; it takes {takes}{hint}")
             try:
                 arguments[name] = convert(value, partial(_reread, verbatim, values, reread, name))
             except _json.Malformed as error:

@@ -220,6 +220,7 @@ class Caller:
             doubts: dict[str, list[tuple[int, CallResend]]] = {}
             priorities: Counter[str] = Counter()  # by service
             recovering = self._session.consuming.liveness.is_recovering
+            stranded = set(self._invitations.stranded)
             for call in list(self._calls.values()) if not self._session.consuming.trouble else ():
                 if call.accepted:
                     resending = call.resending = call.resending or CallResend(hasty)
@@ -231,7 +232,9 @@ class Caller:
                     elif due:
                         priorities |= Counter({call.service: resending.priority_needed(recovering)})
                         self._resend(call, recovering)
-                    elif resending.in_doubt:
+                    elif resending.in_doubt and not (
+                        call.outgoing.join and call.service in stranded
+                    ):
                         queue = call.outgoing.message.routing_key
                         doubts.setdefault(queue, []).append((call.accepted, resending))
             for service, priority in () if self.rpc_format.stock_peers else priorities.items():
@@ -285,7 +288,10 @@ class Caller:
             call.answer.set_result(call.result if reply.result is None else reply.result)
         elif reply.note is not None:
             call.note, call.resending = reply.note, call.resending or CallResend(hasty)
-            call.resending.refused = True
+            if call.outgoing.join is None:
+                call.resending.refused = True
+            else:  # it may have been handed back first, so ask from behind it in that queue
+                self._resend(call, after_fault=True)
         else:
             if reply.result is not None:  # old oslo.messaging servers end in a second message
                 call.result = reply.result

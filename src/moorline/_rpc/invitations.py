@@ -7,6 +7,7 @@ service's ordinary queue, call by call. One that may not read the queue never jo
 
 import asyncio
 import math
+from dataclasses import replace
 from functools import partial
 
 from moorline._broker import joining
@@ -16,7 +17,7 @@ from moorline._core import header
 from moorline._core.waiting import OPERATION_TIMEOUT
 from moorline._errors import MoorlineError
 from moorline._rpc.format import RpcFormat, joined_queue
-from moorline._transport.interface import FILLER, Delivery, Fault, Refused, receiving
+from moorline._transport.interface import FILLER, Delivery, Fault, NotFound, Refused, receiving
 
 #: A call with less time goes singly, since it might have to be moved.
 SHORTEST_TIMEOUT = 5.0
@@ -29,6 +30,8 @@ _MOST_METHODS = 10_000
 class Invitations:
     def __init__(self, session: Session, rpc_format: RpcFormat) -> None:
         self._session, self._rpc_format = session, rpc_format
+        #: Services whose calls may be waiting in their queue, as the last look has not emptied it.
+        self.stranded: set[str] = set()
         self._now = session.loop.time
         self._joins: dict[str, Join] = {}  # by method
         self._readable: set[str] = set()  # services
@@ -58,19 +61,23 @@ class Invitations:
 
     def look(self, service: str) -> None:
         """Move the calls that wait in its queue, whoever made them."""
-        if self._now() >= self._next_look.get(service, -math.inf):
+        if self._now() >= self._next_look.get(service, -math.inf) and not self._session.closed:
             self._next_look[service] = math.inf
-            self._session.supervisor.start("look at joined calls", partial(self._look, service))
+            self.stranded.add(service)
+            # Calls that it left unacknowledged would look as if a worker had had them.
+            self._session.finish_before_close("look at joined calls", self._look(service))
 
     async def _look(self, service: str) -> None:
         pause = _RETRY if service not in self._readable else 0.0
         try:
             await self._move_all(service)
             self._readable.add(service)
+            self.stranded.discard(service)
             pause = 0
-        except Refused:
+        except (Refused, NotFound) as fault:
             self._readable.discard(service)
-            pause = _RETRY_REFUSED
+            self.stranded.discard(service)
+            pause = _RETRY_REFUSED if isinstance(fault, Refused) else _RETRY
         except (Fault, MoorlineError, TimeoutError):
             pass  # whoever still waits looks again
         finally:
@@ -84,6 +91,8 @@ class Invitations:
             state = await connection.inspect(queue)
         if not state.ready and service in self._readable:
             return
+        if state.ready and state.consumers and service not in self._readable:
+            raise Fault("a trial of the permission would take calls from busy workers")
         if state.is_blank or session.blocked or not session.can_publish:
             raise Fault("they could not be moved now")
         async with receiving(connection, queue) as receiver:
@@ -102,7 +111,9 @@ class Invitations:
             call.exchange, call.routing_key = "", service
             if delivery.redeliveries:
                 call.headers = (call.headers or {}) | {header.RESENT: True}
-        send = partial(session.send, self._rpc_format.request_destination)
+        requests = self._rpc_format.request_destination
+        patient = replace(requests, name="moved calls", retry_rejected=math.inf)
+        send = partial(session.send, patient)
         for outcome in await asyncio.gather(
             *(send(call, session.tuning.timeout) for call in calls), return_exceptions=True
         ):

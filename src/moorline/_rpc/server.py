@@ -128,13 +128,11 @@ class RpcServer(Pipeline[RequestJob], RequestReceiver):
         # Among stock servers a request is acknowledged as it starts, so some always wait.
         prefetch = limits.prefetch_for(reads_ahead=stock_peers or source.private)
         deliver, timeout = partial(self.deliver, queue), limits.consumer_timeout
-        ordinary = group.add(source, deliver, prefetch, timeout, self.fill)
+        group.add(source, deliver, prefetch, timeout, self.fill)
         if queue.handoff is not None and self._service.takes_joined_calls:
             joined = self._rpc_format.joined(self._service.name)
             consumer = group.add_joined(joined, source, deliver, prefetch, timeout, self.fill)
-            self._inviter = Inviter(
-                self._session, consumer, ordinary, self.scheduler, self.hand_back
-            )
+            self._inviter = Inviter(self._session, consumer, self.scheduler, self.hand_back)
             self._replier.invite, self._schedule = self._inviter.size_after, self._inviter.schedule
 
     def _guarded(self, source: QueueSpec) -> QueueSpec:

@@ -135,7 +135,8 @@ class InboxProcessor:
 
     async def _persist(self, work: Work, claim: Claim) -> bytes | NotRun | None:
         backoff, in_doubt = Backoff(), False
-        in_group = self._has_groups and claim.batch is None and not claim.doubtful
+        # A claim that is in doubt costs a request that must not run twice its run.
+        in_group = self._has_groups and claim.batch is None and work.spec.rerunnable
         transactional = work.transaction is not None
         while work.spec.wanted():
             try:

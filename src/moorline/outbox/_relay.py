@@ -62,7 +62,7 @@ class Relay:
         self._lease = seconds("lease", lease)
         self._max_pause = seconds("max_pause", max_pause)
         self._name = f"{socket.gethostname()[:200]}:{os.getpid()}:{new_id()[:6]}"
-        self._name += _store.READS_MESSAGES
+        self._name += _store.NEW_RELAY_SUFFIX
         self._layout = EVENTS_ONLY
         self._task: asyncio.Task[None] | None = None
         self._sender: OutboxSender | None = None

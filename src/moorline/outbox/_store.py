@@ -29,7 +29,7 @@ CHANNEL = "moorline_outbox"
 #: The keys of the advisory lock that a relay holds while it sleeps: see ``Listener``.
 SLEEP_LOCK = f"{int.from_bytes(b'moor')}, CAST(CAST('moorline_outbox' AS regclass) AS integer)"
 #: Ends the name of a relay that reads the table of messages, and takes that lock.
-READS_MESSAGES = ":2"
+NEW_RELAY_SUFFIX = ":2"
 
 _MOVE_BATCH = 500
 _FLOWING = State.FLOWING, State.UNROUTABLE
@@ -46,7 +46,7 @@ _PLACEHOLDER = {"message_id": "", "name": "", "body": b"", "require_subscriber":
 _NOTIFY_IF_ASLEEP: sa.ColumnElement[Any] = sa.literal_column(f"""CASE WHEN
     current_setting('transaction_isolation') = 'serializable'
     OR NOT pg_try_advisory_xact_lock_shared({SLEEP_LOCK})
-    OR (SELECT bool_or(lease_until > 0 AND relay !~ '{READS_MESSAGES}$') FROM {RELAY.name})
+    OR (SELECT bool_or(lease_until > 0 AND relay !~ '{NEW_RELAY_SUFFIX}$') FROM {RELAY.name})
     THEN pg_notify('{CHANNEL}', '') END""")
 _INSERT_AND_WAKE = _INSERT.returning(QUEUED.c.id, _NOTIFY_IF_ASLEEP)
 # As every role that can add, since the answer is kept and a transaction may SET ROLE.
@@ -252,7 +252,7 @@ def lead(db: sa.Connection, layout: Layout, report: Report) -> bool:
     if report.state not in _DOWN:
         free |= c.state.in_([state.value for state in _DOWN])
         if layout.has_messages and _count(db, [Rows(MESSAGES)], 1):
-            free |= ~c.relay.endswith(READS_MESSAGES)
+            free |= ~c.relay.endswith(NEW_RELAY_SUFFIX)
     values: dict[str, Any] = {"relay": report.relay, "lease_until": from_now(report.lease)}
     if report.state is not State.STANDBY:  # one that is taking over does not know the state yet
         values["state"] = report.state.value

@@ -4,13 +4,14 @@ import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, Literal, TypedDict
 from unittest.mock import ANY
 
 from msgspec.structs import replace
 
 from moorline import _codecs, _json
-from moorline._broker import delays
+from moorline._broker import delays, joining
 from moorline._codecs import CodecLike, MessageCodec
 from moorline._codecs.registry import for_content_type
 from moorline._core import header
@@ -20,6 +21,7 @@ from moorline._errors import NotSent
 from moorline._events.topology import EXCHANGE
 from moorline._handling.acknowledger import routing_key_of
 from moorline._rpc import wire
+from moorline._rpc.format import joined_queue
 from moorline._transport.interface import FILLER, Message
 
 Kind = Literal["published", "cast", "called", "sent"]
@@ -58,7 +60,7 @@ def read(messages: Iterable[Message], codec: CodecLike | None = None) -> Iterato
     """Without moorline's own traffic: replies, retries, dead letters, probes and copies."""
     given = None if codec is None else _codecs.lookup(codec)
     seen = set()
-    for message in messages:
+    for message in chain.from_iterable(map(_parts, messages)):
         headers = message.headers or {}
         if delays.ASKED in headers:
             message = replace(message, exchange=headers.get(header.EXCHANGE, message.exchange))
@@ -72,10 +74,11 @@ def read(messages: Iterable[Message], codec: CodecLike | None = None) -> Iterato
             yield record
 
 
-def label(message: Message) -> str:
+def label(whole: Message) -> str:
+    message, *others = _parts(whole)
     request = _request(message)
     name = request.method if request else message.type or routing_key_of(message)
-    return f"{name!r} (id {message.message_id})"
+    return f"{name!r} (id {message.message_id})" + (f" and {len(others)} more" if others else "")
 
 
 def check(
@@ -98,7 +101,8 @@ def check(
     wanted = "" if payload is ANY else f" with {_short(payload)}"
     wanted += f" with headers {_short(headers)}" if headers else ""
     how_often = "at least once" if times is None else _times(times)
-    lines = [f"{_line(r)}: {fault or 'it matches'}" for r, fault in zip(named, faults, strict=True)]
+    closest = sorted(zip(named, faults, strict=True), key=lambda pair: pair[1] is not None)
+    lines = [f"{_line(record)}: {fault or 'it matches'}" for record, fault in closest]
     lines = lines or list(map(_line, records))
     more = [f"and {len(lines) - _SHOWN} more"] if len(lines) > _SHOWN else []
     heading = "By that name:" if named else "There was only:" if records else "Nothing was sent."
@@ -106,6 +110,10 @@ def check(
         f"expected {pattern!r} to be {kind} {how_often}{wanted}, but found it {_times(count)}. "
         + "\n  ".join((heading, *lines[:_SHOWN], *more))
     )
+
+
+def _parts(message: Message) -> list[Message]:
+    return joining.split(message, message.routing_key.removeprefix(joined_queue("")))
 
 
 def _record(message: Message, given: MessageCodec | None) -> Record | None:

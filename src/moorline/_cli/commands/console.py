@@ -36,7 +36,7 @@ def console(
     management: Management = None,
     service: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="The same, without its subscriptions. Repeatable."),
+        typer.Option(metavar="NAME", help="Show a service by its name alone. Repeatable."),
     ] = None,
     outbox: Annotated[
         list[str] | None,

@@ -192,8 +192,13 @@ class DeadLetters:
 def _chosen(reader: Reader, which: Selection | Iterable[str] | None) -> dict[Key, Entry]:
     if isinstance(which, Selection):
         return {key: entry for key, entry in _keyed(reader.entries) if key in which.keys}
-    wanted = None if which is None else {which} if isinstance(which, str) else set(which)
-    return dict(_keyed(each for each in reader.entries if wanted is None or each.id in wanted))
+    if which is None:
+        return dict(_keyed(reader.entries))
+    ids = [which] if isinstance(which, str) else [*which]
+    if odd := [each for each in ids if not isinstance(each, str)]:
+        raise ConfigError(f"give the letters' ids, not a {type(odd[0]).__name__}")
+    wanted = set(ids)
+    return dict(_keyed(each for each in reader.entries if each.id in wanted))
 
 
 def _keyed(entries: Iterable[Entry]) -> Iterator[tuple[Key, Entry]]:
