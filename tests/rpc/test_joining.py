@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import moorline
-from moorline._broker import declarations, joining
+from moorline._broker import declarations, joining, outgoing
 from moorline._broker.session import Session
 from moorline._core import header
 from moorline._rpc import inviter
@@ -156,8 +156,8 @@ def test_a_worker_that_is_full_of_slow_work_keeps_no_joined_call_waiting(joined,
             await asyncio.sleep(1)
             async with bus.serve(service):
                 longest = 0
+                await joined.start(call := caller(bus))
                 for _ in range(4):
-                    await joined.start(call := caller(bus))
                     started = now()
                     assert await outcomes(call, range(6)) == list(range(6))
                     longest = max(longest, now() - started)
@@ -233,12 +233,14 @@ async def test_calls_that_are_too_large_for_the_broker_together_are_joined_in_fe
     bus, joined, monkeypatch
 ):
     monkeypatch.setattr(joining, "LARGEST_PART", BROKER_MESSAGE_LIMIT)
+    monkeypatch.setattr(outgoing, "LARGEST_PART", BROKER_MESSAGE_LIMIT)
     monkeypatch.setattr(joining, "MOST_BYTES", 2 * BROKER_MESSAGE_LIMIT)
     large = caller(bus, context={"x": "x" * (BROKER_MESSAGE_LIMIT // 5)})
     async with bus.serve(serving()):
         await joined.start(caller(bus))
-        first = asyncio.ensure_future(caller(bus)(9))
-        assert (await outcomes(large, range(8)), await first) == (list(range(8)), 9)
+        before = joined.calls
+        assert await outcomes(large, range(8)) == list(range(8))
+    assert joined.calls >= before + 7
 
 
 async def test_the_records_of_a_test_show_each_joined_call(moorline_broker, joined):

@@ -84,4 +84,5 @@ class Inviter:
         self._timer = None
         if joined and waiting:
             oldest = next((job.arrived for job in jobs if job not in late), now)
-            self._timer = self._loop.call_at(oldest + LONGEST_WAIT, self._hand_back_overdue)
+            due = max(oldest + LONGEST_WAIT, now + LONGEST_WAIT / 10)
+            self._timer = self._loop.call_at(due, self._hand_back_overdue)
