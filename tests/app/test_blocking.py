@@ -333,3 +333,8 @@ def test_many_threads_can_close_one_bus():
             bus = moorline.blocking.connect("memory://")
             bus.publish("e")
             assert list(pool.map(moorline.blocking.Bus.close, [bus] * 6)) == [None] * 6
+
+
+def test_a_plain_with_points_to_the_blocking_api():
+    with pytest.raises(TypeError, match=r"blocking\.connect"), moorline.connect("memory://"):
+        pass

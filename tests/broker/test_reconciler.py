@@ -53,7 +53,7 @@ def test_whatever_is_deleted_is_back_within_a_minute(busy):
                 *((state.delete, each) for each in sorted(queues)),
                 *((state.unbind, each.__eq__) for each in sorted(bindings, key=repr)),
             ]
-            assert len(deletions) == 15
+            assert len(deletions) == 16
             for delete, what in deletions:
                 with state.lock:
                     delete(what)

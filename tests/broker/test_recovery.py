@@ -12,6 +12,7 @@ import pytest
 import moorline
 from moorline._transport.interface import Queue
 from moorline.testing import Proxy, eventually
+from tests.support.joining import joined_fixture  # noqa: F401
 from tests.support.matrix import both_apis, sized, slow
 from tests.support.tools import Gate, ends_by, in_batches, logged, memory_alarm, recovered
 
@@ -39,7 +40,7 @@ def declares(proxy):
 
 @pytest.mark.parametrize("rounds", [1_000, slow(10_000)])
 async def test_steady_traffic_sends_no_declare_and_a_reconnect_one_round(
-    connect, proxy, proxy_url, set_timings, rounds
+    joined, connect, proxy, proxy_url, set_timings, rounds
 ):
     set_timings(check_period=3600, check_after_burst=3600)  # for a machine that takes a minute
     service = moorline.Service("s")
@@ -58,6 +59,7 @@ async def test_steady_traffic_sends_no_declare_and_a_reconnect_one_round(
 
     async with bus.serve(service):
         await traffic(0)
+        await joined.start(lambda _: client.call(nothing))
         warm, channels = declares(proxy), proxy.sent["Channel.Open"]
         await in_batches(rounds, 64, traffic)
         assert proxy.sent["Basic.Publish"] > rounds

@@ -372,8 +372,3 @@ async def test_a_lifespan_that_exits_reaches_whoever_serves(bus, service):
     with pytest.raises(SystemExit, match="no database"):
         await bus.serve(service).__aenter__()
     assert await bus.publish("still.working")
-
-
-def test_a_plain_with_points_to_the_blocking_api():
-    with pytest.raises(TypeError, match=r"blocking\.connect"), moorline.connect("memory://"):
-        pass
