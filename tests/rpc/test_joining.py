@@ -140,6 +140,20 @@ async def test_requests_whose_slots_joined_calls_have_taken_go_to_an_idle_worker
     assert sorted(second.arrived) == list(range(50, 58))
 
 
+async def test_a_single_request_has_the_next_slot_before_joined_calls(bus, joined, monkeypatch):
+    monkeypatch.setattr(inviter, "LONGEST_WAIT", 600)
+    gate = Gate()
+    async with bus.serve(serving(gate.wait, concurrency=4)) as worker:
+        await joined.start(call := caller(bus))
+        calls = outcomes(call, range(9))
+        await gate.reached(4)
+        await bus.client("s").cast("m", n=50)
+        await eventually(lambda: len(worker._pipelines[0].scheduler.jobs()) == 10)
+        gate.open()
+        await calls
+    assert gate.arrived[4] == 50
+
+
 def test_a_worker_that_is_full_of_slow_work_keeps_no_joined_call_waiting(joined, monkeypatch):
     monkeypatch.setattr("moorline.testing._network._LATENCY", 0.001)
 

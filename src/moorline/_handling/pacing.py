@@ -39,8 +39,8 @@ class PacedScheduler(Scheduler[J]):
         clock.wait_for(self._unfinished)
         clock.do_not_wait_for(self._timed_queues)
 
-    def submit(self, job: J) -> bool:
-        return super().submit(job) and len(self._ready) <= self._size
+    def submit(self, job: J, *, yields: bool = False) -> bool:
+        return super().submit(job, yields=yields) and len(self._ready) <= self._size
 
     def pause(self) -> None:
         super().pause()

@@ -50,15 +50,15 @@ class Scheduler(Generic[J]):
         self._behind: KeyQueues[J] = KeyQueues()
         self._held: dict[Any, None] = {}
 
-    def submit(self, job: J) -> bool:
-        """Whether it has a slot at once."""
+    def submit(self, job: J, *, yields: bool = False) -> bool:
+        """Whether it has a slot at once. If it ``yields``, the other kind goes before it."""
         job.arrived, job.place = self._loop.time(), next(self._places)
         if job.key is not None and not self._behind.enter(job.key, job):
             return False
         if len(self.running) < self._concurrency:
             self._launch(job)
             return True
-        heapq.heappush(self._ready, (job.place, job))
+        heapq.heappush(self._ready, (job.place + (yields << 60), job))
         return False
 
     def start_now(self, job: J) -> None:

@@ -56,10 +56,12 @@ class Inviter:
         return job.delivery.receiver.address == self._consumer.address
 
     def schedule(self, job: RequestJob) -> None:
-        if self._scheduler.stalled_for() > LONGEST_WAIT and self.is_joined(job):
+        """Behind joined calls, single requests would drain only a prefetch at a time."""
+        is_joined = self.is_joined(job)
+        if is_joined and self._scheduler.stalled_for() > LONGEST_WAIT:
             self._pause()
             self._hand_back(job)
-        elif not self._scheduler.submit(job) and self._timer is None:
+        elif not self._scheduler.submit(job, yields=is_joined) and self._timer is None:
             self._timer = self._loop.call_later(LONGEST_WAIT, self._hand_back_overdue)
 
     def close(self) -> None:
