@@ -11,7 +11,7 @@ import pytest
 from typer.testing import CliRunner
 
 import moorline
-from moorline._cli import app
+from moorline._cli import make_app
 
 
 @dataclass
@@ -65,7 +65,9 @@ def joined(customers: list[Customer]): ...
 
 @pytest.fixture(scope="module")
 def document():
-    return json.loads(CliRunner().invoke(app, "asyncapi tests.cli.test_asyncapi:shop").stdout)
+    return json.loads(
+        CliRunner().invoke(make_app(), "asyncapi tests.cli.test_asyncapi:shop").stdout
+    )
 
 
 def accepts(document, schema, value):

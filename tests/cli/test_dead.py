@@ -10,7 +10,6 @@ import pytest
 import typer
 
 import moorline
-from moorline._cli import app
 from tests.support.letters import bury, cast, letter
 from tests.support.matrix import any_url  # noqa: F401
 
@@ -24,7 +23,7 @@ def transport():
 async def dead(url, raw, capsys):
     async def run(command, *arguments):
         arguments = ["dead", command, "s", *arguments, "--url", url]
-        await asyncio.to_thread(partial(app, arguments, standalone_mode=False))
+        await asyncio.to_thread(partial(make_app(), arguments, standalone_mode=False))
         return capsys.readouterr()
 
     await bury(

@@ -6,7 +6,7 @@ from contextlib import ExitStack, asynccontextmanager
 import pytest
 from typer.testing import CliRunner
 
-from moorline._cli import app
+from moorline._cli import make_app
 from moorline._cli.drill.checker import check
 from moorline._cli.drill.history import Crash, Fault, History, Sample, Seen, Sent, Tick
 from moorline._cli.drill.report import Report
@@ -63,7 +63,7 @@ def test_a_broken_build_is_caught_and_its_seed_printed(build, fault, guarantee):
     with ExitStack() as stack:
         for patch in build():
             stack.enter_context(patch)
-        done = CliRunner().invoke(app, f"drill --simulate 10 --seed 1 --faults {fault}")
+        done = CliRunner().invoke(make_app(), f"drill --simulate 10 --seed 1 --faults {fault}")
     assert (done.exit_code, guarantee in done.stdout) == (1, True), done.stdout
     assert "replay: moorline drill --simulate 1 --seed " in done.stdout
 
@@ -170,4 +170,4 @@ async def test_a_broker_that_cannot_be_mended_ends_the_drill_with_a_report(tmp_p
 def test_a_mistaken_option_starts_nothing(tmp_path):
     (tmp_path / "kept").touch()
     for options, reason in (("--faults freze", "freeze"), (f"--out {tmp_path}", "not empty")):
-        assert reason in str(CliRunner().invoke(app, f"drill {options}").exception)
+        assert reason in str(CliRunner().invoke(make_app(), f"drill {options}").exception)

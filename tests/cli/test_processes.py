@@ -4,6 +4,7 @@ import os
 import re
 import signal
 import socket
+import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
@@ -317,3 +318,12 @@ def test_opentelemetrys_hook_is_put_back_on_the_path_of_workers(monkeypatch):
     for path in ("/app", f"{hook}:/app"):
         monkeypatch.setenv("PYTHONPATH", path)
         assert CommandLine.of_this_process().environment["PYTHONPATH"] == f"{hook}:/app"
+
+
+def test_a_worker_does_not_load_the_other_commands():
+    script = (
+        "import atexit, sys; atexit.register(lambda: print(*sys.modules)); import moorline.__main__"
+    )
+    loaded = subprocess.check_output([sys.executable, "-c", script, "run", "--help"], text=True)
+    assert "moorline._cli.commands.run" in loaded
+    assert not {"moorline.links", "moorline.testing", "http.client"} & {*loaded.split()}

@@ -111,7 +111,7 @@ async def test_switched_off_it_adds_no_header_and_imports_nothing(moorline_bus):
     async with moorline_bus.watch() as events:
         await moorline_bus.publish("e")
         assert (await anext(events)).headers == {}
-    script = "import sys, moorline._cli; print(*sys.modules)"
+    script = "import sys, moorline._cli as cli; cli.make_app(); print(*sys.modules)"
     child = await asyncio.create_subprocess_exec(sys.executable, "-c", script, stdout=-1)
     assert not re.search(b"opentelemetry|prometheus|aiohttp", (await child.communicate())[0])
 

@@ -3,56 +3,52 @@
 import io
 import re
 import sys
+from collections.abc import Iterable
+from importlib import import_module
 from typing import Any
 
 import typer
 
 from moorline._cli import logs
-from moorline._cli.commands import (
-    asyncapi,
-    cluster,
-    console,
-    dead,
-    doctor,
-    drill,
-    link,
-    messages,
-    outbox,
-    run,
-    topology,
-)
 from moorline._cli.common import exit_code
 from moorline._errors import MoorlineError
 
-app = typer.Typer(
-    help="RPC and events over RabbitMQ that survive a broker node dying.",
-    epilog=(
-        "Exit codes: 0 done; 1 the operation failed; 2 a mistake in the command or its settings; "
-        "3 not sent, so safe to repeat; 4 outcome unknown."
-    ),
-    no_args_is_help=True,
-    add_completion=False,
-    pretty_exceptions_enable=False,  # they can show local variables, such as a URL
-    rich_markup_mode=None,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
-app.command()(run.run)
-app.command()(messages.call)
-app.command()(messages.publish)
-app.command()(messages.tail)
-app.command()(outbox.relay)
-app.command()(doctor.doctor)
-app.command()(console.console)
-app.command()(drill.drill)
-app.command()(asyncapi.asyncapi)
-app.add_typer(outbox.app, name="outbox")
-app.add_typer(link.app, name="link")
-app.add_typer(dead.app, name="dead")
-app.add_typer(topology.app, name="topology")
-app.add_typer(cluster.app, name="cluster")
+#: With the module of each, which has a function of its name or, for a group, an ``app``.
+_COMMANDS = {
+    "run": "run",
+    **dict.fromkeys(("call", "publish", "tail"), "messages"),
+    "relay": "outbox",
+    **{name: name for name in ("doctor", "console", "drill", "asyncapi")},
+    **{name: name for name in ("outbox", "link", "dead", "topology", "cluster")},
+}
+
+
+def make_app(commands: Iterable[str] = _COMMANDS) -> typer.Typer:
+    app = typer.Typer(
+        help="RPC and events over RabbitMQ that survive a broker node dying.",
+        epilog=(
+            "Exit codes: 0 done; 1 the operation failed; 2 a mistake in the command or its "
+            "settings; 3 not sent, so safe to repeat; 4 outcome unknown."
+        ),
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,  # they can show local variables, such as a URL
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+    app.callback()(lambda: None)  # or a single command would lose its name
+    for name in commands:
+        module = import_module(f"moorline._cli.commands.{_COMMANDS[name]}")
+        if name == _COMMANDS[name] and hasattr(module, "app"):
+            app.add_typer(module.app, name=name)
+        else:
+            app.command()(getattr(module, name))
+    return app
 
 
 def main() -> None:
+    """Only the command that is named is loaded, since a worker would carry the rest for good."""
+    app = make_app(_COMMANDS.keys() & sys.argv[1:2] or _COMMANDS)
     try:
         sys.exit(app(prog_name="moorline", standalone_mode=False))
     except MoorlineError as error:

@@ -10,14 +10,16 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from functools import partial
-from typing import NoReturn, Protocol
+from typing import TYPE_CHECKING, NoReturn, Protocol
 
 import moorline
 from moorline._app.bus import Bus
 from moorline._app.worker import Worker
 from moorline._cli import logs
 from moorline._errors import MoorlineError
-from moorline.links import Runner
+
+if TYPE_CHECKING:
+    from moorline.links import Runner
 
 log = logging.getLogger("moorline")
 
@@ -40,7 +42,7 @@ class Stoppable(Protocol):
 
 
 def status_server(
-    subject: Bus | Runner, port: int | None, host: str
+    subject: "Bus | Runner", port: int | None, host: str
 ) -> AbstractAsyncContextManager[object]:
     return nullcontext() if port is None else moorline.telemetry.StatusServer(subject, port, host)
 

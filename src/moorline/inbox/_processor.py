@@ -135,7 +135,7 @@ class InboxProcessor:
 
     async def _persist(self, work: Work, claim: Claim) -> bytes | NotRun | None:
         backoff, in_doubt = Backoff(), False
-        # A claim that is in doubt costs a request that must not run twice its run.
+        # Or one crash could leave a whole group claimed, not started, and never to be run.
         in_group = self._has_groups and claim.batch is None and work.spec.rerunnable
         transactional = work.transaction is not None
         while work.spec.wanted():
