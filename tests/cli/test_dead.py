@@ -10,6 +10,7 @@ import pytest
 import typer
 
 import moorline
+from moorline._cli import make_app
 from tests.support.letters import bury, cast, letter
 from tests.support.matrix import any_url  # noqa: F401
 
