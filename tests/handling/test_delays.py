@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 import moorline
 from moorline._broker import delays
+from moorline._broker.lock import locked
 from moorline._transport.interface import Message, Queue, Topology
 from moorline._transport.memory_broker import Broker
 from moorline.testing import eventually
@@ -85,6 +86,9 @@ async def test_what_has_lost_its_queue_is_kept_and_holds_up_no_level(net, broker
 async def test_on_rabbitmq_workers_that_start_together_delay_in_any_order(connect, raw):
     await raw.declare(Queue("q"))
     buses, ran, rng = [await connect() for _ in range(2)], [], random.Random(1)
+    # RabbitMQ 3.10 disconnects a consumer of the lock's queue while another is still creating it.
+    async with buses[1]._link()[0].borrow() as connection, locked(connection, "delay", 10):
+        pass
     async with buses[0].serve(tasks(ran)), buses[1].serve(tasks(ran)):
         await asyncio.gather(*(send(buses[0], rng.uniform(0.5, 2)) for _ in range(100)))
         await eventually(lambda: len(ran) == 100)
