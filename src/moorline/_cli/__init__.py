@@ -13,14 +13,11 @@ from moorline._cli import logs
 from moorline._cli.common import exit_code
 from moorline._errors import MoorlineError
 
-#: With the module of each, which has a function of its name or, for a group, an ``app``.
-_COMMANDS = {
-    "run": "run",
-    **dict.fromkeys(("call", "publish", "tail"), "messages"),
-    "relay": "outbox",
-    **{name: name for name in ("doctor", "console", "drill", "asyncapi")},
-    **{name: name for name in ("outbox", "link", "dead", "topology", "cluster")},
-}
+_SINGLE = ("run", "call", "publish", "tail", "relay", "doctor", "console", "drill", "asyncapi")
+_GROUPS = ("outbox", "link", "dead", "topology", "cluster")
+_COMMANDS = _SINGLE + _GROUPS
+#: The others are in a module of their own name.
+_MODULES = {"call": "messages", "publish": "messages", "tail": "messages", "relay": "outbox"}
 
 
 def make_app(commands: Iterable[str] = _COMMANDS) -> typer.Typer:
@@ -38,8 +35,8 @@ def make_app(commands: Iterable[str] = _COMMANDS) -> typer.Typer:
     )
     app.callback()(lambda: None)  # or a single command would lose its name
     for name in commands:
-        module = import_module(f"moorline._cli.commands.{_COMMANDS[name]}")
-        if name == _COMMANDS[name] and hasattr(module, "app"):
+        module = import_module(f"moorline._cli.commands.{_MODULES.get(name, name)}")
+        if name in _GROUPS:
             app.add_typer(module.app, name=name)
         else:
             app.command()(getattr(module, name))
@@ -48,7 +45,7 @@ def make_app(commands: Iterable[str] = _COMMANDS) -> typer.Typer:
 
 def main() -> None:
     """Only the command that is named is loaded, since a worker would carry the rest for good."""
-    app = make_app(_COMMANDS.keys() & sys.argv[1:2] or _COMMANDS)
+    app = make_app([name for name in sys.argv[1:2] if name in _COMMANDS] or _COMMANDS)
     try:
         sys.exit(app(prog_name="moorline", standalone_mode=False))
     except MoorlineError as error:
