@@ -63,6 +63,7 @@ async def test_steady_traffic_sends_no_declare_and_a_reconnect_one_round(
         warm, channels = declares(proxy), proxy.sent["Channel.Open"]
         await in_batches(rounds, 64, traffic)
         assert proxy.sent["Basic.Publish"] > rounds
+        assert proxy.sent["Basic.Publish"] + joined.calls + joined.replies > 3 * rounds
         assert (declares(proxy), proxy.sent["Channel.Open"]) == (warm, channels)
         proxy.cut()
         await recovered(bus, 2)

@@ -10,7 +10,7 @@ import pytest
 import moorline
 from moorline import links
 from moorline._broker import declarations
-from moorline._handling.dead_letters.operations import Progress
+from moorline._handling.dead_letters.progress import Progress
 from moorline.testing import eventually
 from tests.conftest import rabbitmq_version
 from tests.support.sites import Sink, between, numbered

@@ -4,6 +4,7 @@ import asyncio
 import random
 from collections import Counter
 from contextlib import AsyncExitStack
+from functools import partial
 
 import pytest
 from hypothesis import given
@@ -123,6 +124,10 @@ async def test_calls_that_get_no_slot_go_to_an_idle_worker(bus, connect, joined)
         assert await calls == sorted(gate.arrived) == list(range(8))
 
 
+@pytest.mark.each_broker
+@pytest.mark.parametrize(
+    "transport", ["memory", pytest.param("rabbitmq", marks=pytest.mark.broker)]
+)
 async def test_requests_whose_slots_joined_calls_have_taken_go_to_an_idle_worker(
     bus, connect, joined
 ):
@@ -408,7 +413,7 @@ def test_parts_come_back_as_they_were_and_any_other_body_stays_whole(messages, j
 @sized("seeds", 3, 40, 400)
 def test_no_schedule_of_faults_runs_a_joined_call_twice_or_fails_an_idempotent_one(joined, seeds):
     for seed in range(seeds):
-        ran, ended = virtually(storm, seed)
+        ran, ended = virtually(partial(storm, joined), seed)
         assert [n for (name, n), times in ran.items() if name == "once" and times > 1] == [], seed
         for (name, n), outcome in ended.items():
             is_unknown = name == "once" and isinstance(outcome, moorline.OutcomeUnknown)
@@ -416,7 +421,7 @@ def test_no_schedule_of_faults_runs_a_joined_call_twice_or_fails_an_idempotent_o
     assert joined.calls > 30 * seeds
 
 
-async def storm(net, broker):
+async def storm(joined, net, broker):
     ran, ended = Counter(), {}
 
     def make(worker):
@@ -437,6 +442,8 @@ async def storm(net, broker):
     async with AsyncExitStack() as stack:
         workers = [await stack.enter_async_context(process(net, make, grace=5)) for _ in range(2)]
         bus = await stack.enter_async_context(moorline.connect(URL, name="load", timeout=200))
+        await joined.start(partial(call, "once"))
+        before = joined.calls
         tasks = await stack.enter_async_context(asyncio.TaskGroup())
         for burst in range(40):
             for n in range(6 * burst, 6 * burst + 6):
@@ -453,4 +460,5 @@ async def storm(net, broker):
                 case 3:
                     await random.choice(workers).stop()
             await asyncio.sleep(random.uniform(0, 0.3))
+    assert joined.calls > before
     return ran, ended
