@@ -94,7 +94,7 @@ async def test_closing_cleans_up_while_connected_and_leaves_no_task(
     await gate.reached()
     private = set(bus.health().subscriptions) - {"s"}
     closing = asyncio.create_task(bus.close())
-    await eventually(lambda: proxy.sent["Basic.Cancel"] == 2)
+    await eventually(lambda: proxy.sent["Basic.Cancel"] == 3)
     gate.open()
     await closing
     assert await call is None
