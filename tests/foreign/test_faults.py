@@ -27,7 +27,7 @@ async def test_a_classic_queues_poison_is_found_though_it_counts_no_deliveries(
     await raw.publish("", "legacy", b"-1", headers={"x-delivery-count": 1})  # as a shovel leaves it
     for n in range(10):
         await bus.send(n, queue="legacy")
-    for _ in range(12):
+    for crashes in range(12):  # noqa: B007
         worker = processes.launch(service)
 
         async def ended(worker=worker):
@@ -42,6 +42,8 @@ async def test_a_classic_queues_poison_is_found_though_it_counts_no_deliveries(
     await eventually(lambda: set(processes.noted("handled")) == set(range(10)))
     if service == "legacy_in_order":
         assert processes.noted("handled") == list(range(10))
+    else:
+        assert crashes == 6
 
 
 @pytest.mark.own_cluster

@@ -86,7 +86,27 @@ async def test_a_call_that_kills_workers_is_not_multiplied_by_its_caller(net, br
         with pytest.raises(moorline.OutcomeUnknown, match="each time its worker died"):
             await bus.client("s", timeout=300).call("die")
         await asyncio.sleep(300)
-        assert a.deaths + b.deaths in (6, 7)  # a crash can repeat the move to quarantine
+        assert a.deaths + b.deaths == 6
+
+
+@in_virtual_time
+async def test_an_event_whose_copy_overtakes_its_confirm_is_not_multiplied(net, broker):
+    """The network's delays are random, so that about half of the copies do."""
+
+    def make(process):
+        service = moorline.Service("s")
+
+        @service.on("e")
+        async def deadly(n: int):
+            await process.die()
+
+        return service
+
+    async with process(net, make) as worker, moorline.connect(URL) as bus:
+        for n in range(12):
+            await bus.publish("e", n)
+            await asyncio.sleep(60)
+        assert (worker.deaths, len(await bus.dead_letters("s").list())) == (12 * 5, 12)
 
 
 @in_virtual_time

@@ -204,7 +204,9 @@ class Worker:
     async def _subscribe(self, worker: WorkerContext, stack: AsyncExitStack) -> None:
         service, host, consumers = self.service, self._host, self._consumers
         quarantines = {
-            server: Quarantine(service.name, routing_key(service.name, server), self._acknowledger)
+            server: Quarantine(
+                self._session, service.name, routing_key(service.name, server), self._acknowledger
+            )
             for server in dict.fromkeys((None, self._server))
         }
         # Building these checks the handlers, which must pass before anything is declared.

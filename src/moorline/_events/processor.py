@@ -32,6 +32,7 @@ from moorline._handling.handoff import Handoff
 from moorline._handling.invocation import Invocation
 from moorline._handling.isolation import REFUSAL
 from moorline._handling.once import ClaimSpec, NotRun
+from moorline._handling.own_copies import OwnCopies
 from moorline._handling.pipeline import Outcome, Pipeline, WorkerContext
 from moorline._handling.quarantine import (
     SUSPECT,
@@ -43,7 +44,7 @@ from moorline._handling.retry import GiveUp, Retry, RetryLater
 from moorline._handling.scheduler import Job
 from moorline._handling.service import EventHandler
 from moorline._handling.turn import Turn
-from moorline._transport.interface import Delivery, Message, Receiver
+from moorline._transport.interface import Deliver, Delivery, Message, Receiver
 
 log = logging.getLogger("moorline")
 
@@ -130,6 +131,7 @@ class EventProcessor(Pipeline[EventJob]):
         self._copies_handled = DedupCache(_COPIES_REMEMBERED)
         self._finished_late: deque[tuple[Receiver, object]] = deque(maxlen=4 * self._prefetch)
         self._quarantine = quarantine
+        self._own_copies = OwnCopies(worker.session, own, self.deliver)
         self._handoff = Handoff(worker.session, worker.acknowledger, worker.presence, own)
         self._delayer = Delayer(worker.session, worker.acknowledger, own, subscription.queue)
         self._retry_destinations: dict[str, Destination] = {}
@@ -140,9 +142,11 @@ class EventProcessor(Pipeline[EventJob]):
     def consume(self, group: ConsumerGroup) -> None:
         timeout = self._options.limits.consumer_timeout
         fill = _wait_full if self._in_order else None
+        deliver: Deliver = self.deliver
         if (foreign := self._subscription.foreign) is not None:
             group.add(foreign, partial(self.deliver, foreign=True), self._prefetch, timeout, fill)
-        group.add(self._subscription.own, self.deliver, self._prefetch, timeout, fill)
+            deliver = self._own_copies.deliver
+        group.add(self._subscription.own, deliver, self._prefetch, timeout, fill)
 
     def deliver(self, delivery: Delivery, quarantined: bool = False, foreign: bool = False) -> None:
         if delivery.redeliveries and (self._adopt(delivery) or self._was_finished(delivery)):
@@ -153,7 +157,7 @@ class EventProcessor(Pipeline[EventJob]):
         # A classic queue does not count deliveries, and leaves a count that its publisher copied.
         uncounted = foreign and delivery.redeliveries > 0
         if uncounted and not self._in_order:
-            self._acknowledger.put_back(Job(delivery), own)
+            self._acknowledger.put_back(Job(delivery), own, then=self._own_copies.begin_move())
             return
         if returns is None and not uncounted and delivery.redeliveries >= self._suspect:
             self._quarantine.admit(Job(delivery), own)

@@ -188,12 +188,13 @@ class Acknowledger:
         deadline: float = math.inf,
         *,
         resend: bool = True,
+        then: Then | None = None,
     ) -> None:
         """Move it to the end of the queue that it came from, as if it had not been delivered."""
         copy = copy_aside(queue, queue, job.delivery, headers or {})
         if deadline < math.inf:
             copy.expiration = max(1, math.ceil((deadline - self._session.loop.time()) * 1000))
-        self.move(job, _PUT_BACKS, copy, resend=resend)
+        self.move(job, _PUT_BACKS, copy, then, resend=resend)
 
     def set_aside(
         self,

@@ -7,8 +7,10 @@ where the innocent are handled. One that comes back there too is run in isolatio
 
 from moorline._broker import declarations
 from moorline._broker.queue_spec import QueueSpec
+from moorline._broker.session import Session
 from moorline._core import header
 from moorline._handling.acknowledger import Acknowledger, queue_destination
+from moorline._handling.own_copies import OwnCopies
 from moorline._handling.scheduler import Job
 from moorline._transport.interface import Deliver, Delivery, Topology
 
@@ -37,16 +39,21 @@ def source_for(service: str, name: str) -> QueueSpec:
 
 
 class Quarantine:
-    def __init__(self, service: str, name: str, acknowledger: Acknowledger) -> None:
+    def __init__(
+        self, session: Session, service: str, name: str, acknowledger: Acknowledger
+    ) -> None:
         self.source = source_for(service, name)
         self.deliver_to: dict[str, Deliver] = {}  # by the queue of origin
         self._destination = queue_destination(self.source.topology.queues[-1])
         self._acknowledger = acknowledger
+        self._copies = OwnCopies(session, self.source.queue, self._dispatch)
+        self.deliver = self._copies.deliver
 
     def admit(self, job: Job, origin: str) -> None:
-        self._acknowledger.set_aside(job, origin, self._destination, {header.RESENT: True})
+        then = self._copies.begin_move()
+        self._acknowledger.set_aside(job, origin, self._destination, {header.RESENT: True}, then)
 
-    def deliver(self, delivery: Delivery) -> None:
+    def _dispatch(self, delivery: Delivery) -> None:
         origin = header.text(delivery.message.headers, header.QUEUE)
         if origin is None or origin == self.source.queue:
             reason = "it was in quarantine, and does not say which queue it came from"
