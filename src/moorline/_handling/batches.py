@@ -16,11 +16,11 @@ from moorline._core import failures
 from moorline._handling.chain import Recovered
 from moorline._handling.context import Context
 from moorline._handling.invocation import Invocation
+from moorline._handling.limits import ConsumerLimits
 from moorline._handling.once import BatchSpec, ClaimSpec, NotRun
 from moorline._handling.pacing import PacedScheduler
 from moorline._handling.pipeline import Outcome, Pipeline
 from moorline._handling.retry import RetryLater
-from moorline._handling.service import ConsumerLimits
 from moorline._transport.interface import Trace
 
 log = logging.getLogger("moorline")

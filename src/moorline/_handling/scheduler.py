@@ -15,6 +15,8 @@ from moorline._transport.interface import Delivery
 
 log = logging.getLogger("moorline")
 
+_BEHIND_ALL = 2**60  # no count of arrivals gets so far
+
 
 class Job:
     """A message in hand. If its channel is lost, a redelivered copy can take its place."""
@@ -58,7 +60,7 @@ class Scheduler(Generic[J]):
         if len(self.running) < self._concurrency:
             self._launch(job)
             return True
-        heapq.heappush(self._ready, (job.place + (yields << 60), job))
+        heapq.heappush(self._ready, (job.place + _BEHIND_ALL if yields else job.place, job))
         return False
 
     def start_now(self, job: J) -> None:

@@ -2,13 +2,11 @@
 
 import hashlib
 import inspect
-import math
 import re
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, contextmanager, suppress
+from contextlib import AbstractAsyncContextManager, contextmanager
 from dataclasses import dataclass, replace
 from itertools import chain
-from types import MethodType
 from typing import TYPE_CHECKING, Any, TypedDict, TypeVar, Unpack, overload
 
 from moorline._codecs import CodecLike, MessageCodec, lookup
@@ -17,6 +15,8 @@ from moorline._core.failures import class_name
 from moorline._core.numbers import seconds, whole_number
 from moorline._core.topics import check_name, check_pattern
 from moorline._errors import ConfigError, MoorlineError
+from moorline._handling.limits import BATCH_WAIT, ConsumerLimits
+from moorline._handling.methods import Method, name_of, remember
 from moorline._handling.middleware import Middleware, is_async
 from moorline._handling.retry import Retry, exception_classes
 from moorline._handling.signature import BatchSignature, Signature
@@ -28,71 +28,8 @@ if TYPE_CHECKING:
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-MAX_CONCURRENCY = 10_000
-_MAX_PREFETCH = 65_535
 _MAX_PARTITIONS = 256
-_BROKERS_TIMEOUT = 1800.0  # RabbitMQ's default for consumer_timeout
-_MAX_BATCH, _BATCH_WAIT = 10_000, 0.1
-_MIN_RATE, _MAX_RATE = 1e-6, 100_000
-_REGISTRATIONS = "__moorline_methods__"
-
-
-@dataclass(frozen=True, slots=True)
-class ConsumerLimits:
-    """How much work is taken from a queue at once."""
-
-    concurrency: int
-    prefetch: int | None  # if the user gave one
-    consumer_timeout: float | None
-    batch: int | None = None  # with it, concurrency and rate count batches
-    batch_wait: float = _BATCH_WAIT
-    rate: float | None = None
-
-    def __post_init__(self) -> None:
-        whole_number("concurrency", self.concurrency, MAX_CONCURRENCY)
-        if self.prefetch is not None:
-            whole_number("prefetch", self.prefetch, _MAX_PREFETCH)
-        if self.consumer_timeout is not None:
-            seconds("consumer_timeout", self.consumer_timeout)
-        if self.batch and self.prefetch and self.prefetch < self.batch:
-            raise ConfigError(f"prefetch={self.prefetch} could never fill batch={self.batch}")
-        if self.batch_wait != 0:
-            seconds("batch_wait", self.batch_wait)
-        is_number = isinstance(self.rate, int | float) and not isinstance(self.rate, bool)
-        if self.rate is not None and not (is_number and _MIN_RATE <= self.rate <= _MAX_RATE):
-            raise ConfigError(
-                f"rate must be a number of starts a second, from {_MIN_RATE:f} to {_MAX_RATE}, "
-                f"not {self.rate!r}"
-            )
-        longest = (self.consumer_timeout or _BROKERS_TIMEOUT) / 2
-        if max(self.batch_wait if self.batch else 0, 2 / (self.rate or math.inf)) > longest:
-            raise ConfigError(
-                "with this batch_wait or rate an event would wait in a worker for over "
-                f"{longest:g} s, and the broker would take it back. Raise consumer_timeout"
-            )
-
-    def prefetch_for(self, *, reads_ahead: bool) -> int:
-        """A message that waits in a worker is kept from idle ones, and a crash marks it as run.
-
-        This cannot follow the load: a quorum queue replaces each message that is acknowledged, even
-        past a smaller prefetch, unless the consumer is cancelled, which is unsafe while it works.
-        """
-        runs = self.concurrency * (2 if reads_ahead else 1)
-        if self.rate is not None:  # those of one second, and the next
-            runs = min(runs, math.ceil(self.rate) + 1)
-        return self.prefetch or min(runs * (self.batch or 1), _MAX_PREFETCH)
-
-
-@dataclass(frozen=True, slots=True)
-class Method:
-    name: str
-    signature: Signature
-    idempotent: bool = False
-    version: str | None = None
-    namespace: str | None = None
-    raises: tuple[type[Exception], ...] = ()
-    timeout: float | None = None
-    retry: Retry | None = None  # of casts
+_MAX_BATCH = 10_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -243,7 +180,7 @@ class Service:
 
         def register(function: F) -> F:
             method = Method(
-                check_name("method", name or _name_of(function), 255),
+                check_name("method", name or name_of(function), 255),
                 Signature(function),
                 idempotent,
                 versions.check(self.version if version is None else version),
@@ -253,13 +190,13 @@ class Service:
                 retry,
             )
             same_name = self.methods.setdefault(method.name, [])
-            if _slot(method) in map(_slot, same_name):
+            if any(each.variant == method.variant for each in same_name):
                 raise ConfigError(
                     f"{self.name} already has a method {method.name!r} in this namespace and "
                     "major version"
                 )
             same_name.append(method)
-            _remember(function, self.name, method)
+            remember(function, self.name, method)
             return function
 
         return register if function is None else register(function)
@@ -290,7 +227,7 @@ class Service:
         make = self._handler_maker(patterns, single_active, **options)
 
         def register(function: F) -> F:
-            label = _queue_label("subscription", name or _name_of(function))
+            label = _queue_label("subscription", name or name_of(function))
             if label in self.handlers:
                 raise ConfigError(
                     f"{self.name} already has a subscription {label!r}. Give several patterns to "
@@ -323,7 +260,7 @@ class Service:
             handler, others = make(label_of(queue), function), self.consumers.get(queue, [])
             if not patterns:
                 is_task = handler.codec.is_for_tasks
-                pattern = f"{function.__module__}.{_name_of(function)}" if is_task else "#"
+                pattern = f"{function.__module__}.{name_of(function)}" if is_task else "#"
                 handler = replace(handler, patterns=(pattern,))
             for other in others:
                 _check_sharing(queue, other, handler)
@@ -364,7 +301,7 @@ class Service:
         limit = None if timeout is None else seconds("timeout", timeout)
 
         def register(function: F) -> F:
-            label = _queue_label("schedule", name or _name_of(function))
+            label = _queue_label("schedule", name or name_of(function))
             if label in self.schedules:
                 raise ConfigError(f"{self.name} already has a schedule {label!r}: give it a name=")
             self.schedules[label] = Schedule(label, Signature(function), timetable, limit)
@@ -407,7 +344,7 @@ class Service:
                 prefetch = self.limits.prefetch
         if consumer_timeout is None:
             consumer_timeout = self.limits.consumer_timeout
-        wait = _BATCH_WAIT if batch_wait is None else batch_wait
+        wait = BATCH_WAIT if batch_wait is None else batch_wait
         limits = ConsumerLimits(concurrency, prefetch, consumer_timeout, batch, wait, rate)
         limit = None if timeout is None else seconds("timeout", timeout)
         checked, found = tuple(map(check_pattern, patterns)), lookup(codec)
@@ -456,71 +393,3 @@ def _check_sharing(queue: str, earlier: EventHandler, later: EventHandler) -> No
         later.ordered,
     ):
         raise ConfigError(f"{names}, so of their options only retry and timeout may differ")
-
-
-@dataclass(frozen=True, slots=True)
-class _Registration:
-    service: str | None  # a stub has none
-    instance: int  # the id of what a bound method is bound to
-    method: Method
-
-
-def describe(
-    function: Callable[..., Any],
-    service: str | None = None,
-    version: str | None = None,
-    namespace: str | None = None,
-) -> Method:
-    """The method that a function stands for, to such a client. An undecorated stub will do."""
-    found: tuple[_Registration, ...] = getattr(function, _REGISTRATIONS, ())
-    if len(found) == 1:
-        return found[0].method
-    if not found:
-        return _remember(function, None, Method(_name_of(function), Signature(function)))
-    instance = id(getattr(function, "__self__", None))
-
-    def fit(each: _Registration) -> tuple[bool, ...]:
-        return (
-            each.service == service,
-            namespace in (None, each.method.namespace),
-            version is None or versions.serves(each.method.version or versions.DEFAULT, version),
-            each.instance == instance,
-        )
-
-    return max(reversed(found), key=fit).method
-
-
-def stub(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    """Have ``function`` stand for the method of that name, which need not be an identifier."""
-    _remember(function, None, Method(name, Signature(function)))
-    return function
-
-
-def _remember(function: Callable[..., Any], service: str | None, method: Method) -> Method:
-    """Keep a method with its function, where a call by function finds it."""
-    holder, instance = function, id(getattr(function, "__self__", None))
-    if isinstance(function, MethodType):  # each is a new object, and its instance must not be kept
-        holder = function.__func__
-        method = replace(method, signature=Signature(MethodType(holder, object())))
-    same = service, method.name, _slot(method)
-    kept = (
-        each
-        for each in getattr(holder, _REGISTRATIONS, ())
-        if each.service is not None and (each.service, each.method.name, _slot(each.method)) != same
-    )
-    with suppress(AttributeError, TypeError):  # it takes no attributes
-        setattr(holder, _REGISTRATIONS, (*kept, _Registration(service, instance, method)))
-    return method
-
-
-def _name_of(function: object) -> str:
-    if not callable(function):
-        raise ConfigError(f"{function!r} is not a function. Pass options by keyword")
-    name: str = getattr(function, "__name__", "")
-    if not name.isidentifier():
-        raise ConfigError(f"{function!r} has no name of its own: give it one with name=")
-    return name
-
-
-def _slot(method: Method) -> tuple[str | None, int]:
-    return method.namespace, versions.major(method.version or versions.DEFAULT)

@@ -23,8 +23,8 @@ from moorline._core.waiting import at_most
 from moorline._errors import ConfigError, InvalidMessage, NotSentTimeout
 from moorline._handling import current
 from moorline._handling.context import Context
+from moorline._handling.methods import Method, describe
 from moorline._handling.sends import Send, SendChain
-from moorline._handling.service import Method, describe
 from moorline._rpc import declared, dispatch, wire
 from moorline._rpc.caller import Caller
 from moorline._rpc.format import RpcFormat, routing_key

@@ -16,8 +16,9 @@ from moorline._errors import (
     RemoteError,
     UnsupportedVersion,
 )
+from moorline._handling.methods import Method
 from moorline._handling.pipeline import TimeLimit
-from moorline._handling.service import Method, Service
+from moorline._handling.service import Service
 from moorline._rpc import declared
 from moorline._rpc.wire import Request, failure_body, outcome_unknown, refusal, reread, result_body
 

@@ -74,17 +74,21 @@ class Inviter:
     def _hand_back_overdue(self) -> None:
         scheduler, now = self._scheduler, self._loop.time()
         jobs = sorted(scheduler.jobs(), key=lambda job: job.place)
+        waiting = [job for job in jobs if job not in scheduler.running]
         joined = set(filter(self.is_joined, jobs))
         late = {job for job in jobs if job.arrived <= now - LONGEST_WAIT}
+
+        # Each slow joined call has taken the slot of one ordinary request, of which the newest go.
         slow = joined & late & scheduler.running.keys()
-        waiting = [job for job in jobs if job not in scheduler.running]
         ordinary = [job for job in reversed(waiting) if job.queue.handoff and job not in joined]
-        unwanted = late & {*joined, *ordinary[: len(slow)]} - slow
-        for job in scheduler.take_waiting(unwanted.__contains__) if unwanted else ():
-            self._pause()
-            self._hand_back(job)
+        displaced = set(ordinary[: len(slow)])
+        if overdue := late & ((joined - slow) | displaced):
+            for job in scheduler.take_waiting(overdue.__contains__):
+                self._pause()
+                self._hand_back(job)
+
         self._timer = None
-        if joined and waiting:
+        if joined and waiting:  # look again when the next one is late
             oldest = next((job.arrived for job in jobs if job not in late), now)
             due = max(oldest + LONGEST_WAIT, now + LONGEST_WAIT / 10)
             self._timer = self._loop.call_at(due, self._hand_back_overdue)

@@ -25,10 +25,10 @@ from moorline._handling.dedup import DedupCache
 from moorline._handling.delayer import Delayer
 from moorline._handling.handoff import Handoff
 from moorline._handling.invocation import Invocation
+from moorline._handling.methods import Method
 from moorline._handling.quarantine import SUSPECT, SUSPECT_CALL, Quarantine, returns_in_quarantine
 from moorline._handling.retry import Again
 from moorline._handling.scheduler import Job
-from moorline._handling.service import Method
 from moorline._rpc import filler, wire
 from moorline._rpc.admission import Verdict, is_repeated, verdict
 from moorline._rpc.clocks import CallerClocks

@@ -10,7 +10,8 @@ from moorline._core import versions
 from moorline._events import topology
 from moorline._events.format import EventFormat
 from moorline._events.subscription import Subscription, subscriptions
-from moorline._handling.service import EventHandler, Method, Service
+from moorline._handling.methods import Method
+from moorline._handling.service import EventHandler, Service
 from moorline._handling.signature import Signature
 
 _TEXT = {"type": "string"}

@@ -14,7 +14,7 @@ from moorline import _json, blocking
 from moorline._cli.common import AsJson, OsloConfig, OsloExchange, Timeout, Url, oslo, start_logging
 from moorline._cli.output import as_json_event, json_text, print_json, printable
 from moorline._errors import ConfigError
-from moorline._handling.service import stub
+from moorline._handling.methods import stub
 
 Pairs = list[str] | None
 Delay = Annotated[
