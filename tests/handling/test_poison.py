@@ -1,12 +1,15 @@
 """A message that kills its workers is refused, and no other is."""
 
 import asyncio
+from types import SimpleNamespace
 from typing import Annotated
 
 import pydantic
 import pytest
 
 import moorline
+from moorline._handling.own_copies import OwnCopies
+from moorline._transport.interface import Delivery, Message
 from moorline.testing import eventually
 from tests.support import hazards
 from tests.support.simulated import process
@@ -107,6 +110,20 @@ async def test_an_event_whose_copy_overtakes_its_confirm_is_not_multiplied(net, 
             await bus.publish("e", n)
             await asyncio.sleep(60)
         assert (worker.deaths, len(await bus.dead_letters("s").list())) == (12 * 5, 12)
+
+
+@in_virtual_time
+async def test_a_move_that_never_ends_holds_only_its_own_copy_and_only_for_a_while(net, broker):
+    async with moorline.connect(URL) as bus:
+        receiver, passed = SimpleNamespace(closed=asyncio.Future()), []
+        suspect, other = (Delivery(Message("", "q", b), receiver, 1, 0) for b in (b"1", b"2"))
+        copies = OwnCopies(bus._link()[0], "q", passed.append)
+        copies.begin_move(suspect)
+        copies.deliver(suspect)
+        copies.deliver(other)
+        assert passed == [other]
+        await asyncio.sleep(15)
+        assert passed == [other, suspect]
 
 
 @in_virtual_time

@@ -157,7 +157,8 @@ class EventProcessor(Pipeline[EventJob]):
         # A classic queue does not count deliveries, and leaves a count that its publisher copied.
         uncounted = foreign and delivery.redeliveries > 0
         if uncounted and not self._in_order:
-            self._acknowledger.put_back(Job(delivery), own, then=self._own_copies.begin_move())
+            then = self._own_copies.begin_move(delivery)
+            self._acknowledger.put_back(Job(delivery), own, then=then)
             return
         if returns is None and not uncounted and delivery.redeliveries >= self._suspect:
             self._quarantine.admit(Job(delivery), own)

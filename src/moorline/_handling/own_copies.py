@@ -2,7 +2,12 @@
 
 A copy often arrives before its confirm. If it killed the worker then, the original would come back
 beside it, and each of the two would go on to kill workers and be copied.
+
+Nothing else is held, and nothing for long: a move may be waiting for this very queue to drain.
 """
+
+import asyncio
+from functools import partial
 
 from moorline._broker.session import Session
 from moorline._core.waiting import OPERATION_TIMEOUT, Condition, at_most
@@ -10,44 +15,48 @@ from moorline._errors import MoorlineError
 from moorline._handling.acknowledger import Then
 from moorline._transport.interface import Deliver, Delivery, receiving
 
+_Key = tuple[str | None, bytes]  # what a copy has in common with its original
+
 
 class OwnCopies:
-    """Of one queue that a worker both moves messages to and consumes. Its deliveries keep order."""
+    """Of one queue that a worker both moves messages to and consumes."""
 
     def __init__(self, session: Session, queue: str, deliver: Deliver) -> None:
         self._session, self._queue, self._deliver = session, queue, deliver
-        self._begun = self._ended = 0  # moves
+        self._held: dict[_Key, list[Delivery]] = {}  # for each message that is being moved
+        self._moved: list[_Key] = []
         self._changed = Condition()
-        self._held: list[Delivery] | None = None
+        self._task: asyncio.Task[None] | None = None
 
-    def begin_move(self) -> Then:
+    def begin_move(self, original: Delivery) -> Then:
         """Call what this returns when the move has ended."""
-        self._begun += 1
-        if self._held is None:
-            self._held = []
-            self._session.supervisor.start(f"moves to {self._queue}", self._release)
-        return self._end_move
+        self._held.setdefault(key := _key_of(original), [])
+        if self._task is None or self._task.done():
+            self._task = self._session.supervisor.start(f"moves to {self._queue}", self._release)
+        return partial(self._end_move, key)
 
     def deliver(self, delivery: Delivery) -> None:
-        if self._held is None:
-            self._deliver(delivery)
+        if self._held and (key := _key_of(delivery)) in self._held:
+            self._held[key].append(delivery)
         else:
-            self._held.append(delivery)
+            self._deliver(delivery)
 
-    def _end_move(self, _moved: bool) -> None:
-        self._ended += 1
-        self._changed.notify()
+    def _end_move(self, key: _Key, _succeeded: bool) -> None:
+        if key in self._held:
+            self._moved.append(key)
+            self._changed.notify()
 
     async def _release(self) -> None:
-        known = 0
-        while known < self._begun:
-            await self._changed.wait_for(lambda: self._ended == self._begun)
-            known = self._ended
+        while self._held:
+            async with at_most(OPERATION_TIMEOUT):
+                await self._changed.wait_for(lambda: self._moved)
+            keys, self._moved = self._moved or list(self._held), []
             await self._wait_acks_arrived()
-        held, self._held = self._held or (), None
-        for delivery in held:
-            if delivery.live:
-                self._deliver(delivery)
+            for key in keys:
+                for copy in self._held.pop(key, ()):
+                    if copy.live:
+                        self._deliver(copy)
+        self._moved.clear()
 
     async def _wait_acks_arrived(self) -> None:
         """Nothing answers an acknowledgement, but opening a channel after it takes a round trip."""
@@ -57,3 +66,7 @@ class OwnCopies:
             receiving(connection, self._queue),
         ):
             pass
+
+
+def _key_of(delivery: Delivery) -> _Key:
+    return delivery.message.message_id, delivery.message.body

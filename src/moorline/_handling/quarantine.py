@@ -50,7 +50,7 @@ class Quarantine:
         self.deliver = self._copies.deliver
 
     def admit(self, job: Job, origin: str) -> None:
-        then = self._copies.begin_move()
+        then = self._copies.begin_move(job.delivery)
         self._acknowledger.set_aside(job, origin, self._destination, {header.RESENT: True}, then)
 
     def _dispatch(self, delivery: Delivery) -> None:
