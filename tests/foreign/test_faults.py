@@ -49,21 +49,22 @@ async def test_a_classic_queues_poison_is_found_though_it_counts_no_deliveries(
 async def test_redelivered_messages_all_pass_through_a_requeued_queue_that_is_too_short(
     bus, raw, operator
 ):
-    operator.set_policy({"max-length": 2, "overflow": "reject-publish"}, pattern="requeued")
+    """There are several prefetches of them, since a quorum queue lets the first overshoot."""
+    operator.set_policy({"max-length": 10, "overflow": "reject-publish"}, pattern="requeued")
     await raw.declare(Queue("legacy", CLASSIC))
-    await raw.publish("", "legacy", *(b"%d" % n for n in range(20)))
+    await raw.publish("", "legacy", *(b"%d" % n for n in range(100)))
     async with raw.connection() as crashing:
         receiver = await crashing.receiver("legacy")
-        for _ in range(20):
+        for _ in range(100):
             await eventually(receiver.get)
     service, handled = moorline.Service("s"), []
 
-    @service.consume("legacy", concurrency=20)
+    @service.consume("legacy", concurrency=40)
     async def handle(n: int):
         handled.append(n)
 
     async with bus.serve(service):
-        await eventually(lambda: sorted(handled) == list(range(20)))
+        await eventually(lambda: sorted(handled) == list(range(100)))
 
 
 @pytest.mark.own_cluster
