@@ -10,6 +10,7 @@ import argparse
 import asyncio
 import json
 import os
+import statistics
 import subprocess
 import sys
 import time
@@ -76,7 +77,8 @@ def compare(cluster, sources, callers, kills):
         for take in versions.values():
             take()
         time.sleep(2)
-        for node in (cluster.nodes * kills)[:kills]:
+        for number, node in enumerate((cluster.nodes * kills)[:kills], 1):
+            print(f"{callers} callers: kill {number} of {kills}", file=sys.stderr)
             node.kill()
             settled = time.monotonic() + TIMEOUT + 2
             node.start()
@@ -87,6 +89,9 @@ def compare(cluster, sources, callers, kills):
     for name, each in found.items():
         total, unknown = sum(each, Counter()), [one["unknown"] for one in each]
         print(f"{callers} callers, {name}: {sum(unknown) / kills:.1f} a kill, {unknown}, {total}")
+    more = [now["unknown"] - then["unknown"] for now, then in zip(*found.values(), strict=True)]
+    error = statistics.pstdev(more) / kills**0.5
+    print(f"{callers} callers: {statistics.mean(more):+.1f} a kill, standard error {error:.1f}")
 
 
 def main():
