@@ -8,6 +8,7 @@ import pydantic
 import pytest
 
 import moorline
+from moorline._handling.acknowledger import Acknowledger
 from moorline._handling.own_copies import OwnCopies
 from moorline._transport.interface import Delivery, Message
 from moorline.testing import eventually
@@ -112,12 +113,47 @@ async def test_an_event_whose_copy_overtakes_its_confirm_is_not_multiplied(net, 
         assert (worker.deaths, len(await bus.dead_letters("s").list())) == (12 * 5, 12)
 
 
+def own_copies(bus, passed):
+    acknowledger = Acknowledger(session := bus._link()[0], "s")
+    return OwnCopies(session, acknowledger, "q", passed.append), acknowledger
+
+
+def delivery(body):
+    return Delivery(Message("", "q", body), SimpleNamespace(closed=asyncio.Future()), 1, 0)
+
+
+@in_virtual_time
+async def test_copies_that_look_alike_are_held_until_the_last_of_their_moves_has_ended(net, broker):
+    async with moorline.connect(URL) as bus:
+        (copies, _), suspect = own_copies(bus, passed := []), delivery(b"1")
+        end_first, end_second = copies.begin_move(suspect), copies.begin_move(suspect)
+        copies.deliver(suspect)
+        end_first(True)
+        await asyncio.sleep(2)
+        assert not passed
+        end_second(True)
+        await asyncio.sleep(2)
+        assert passed == [suspect]
+
+
+@in_virtual_time
+async def test_a_copy_is_held_while_the_acknowledgement_of_its_original_is_withheld(net, broker):
+    async with moorline.connect(URL) as bus:
+        (copies, acknowledger), suspect = own_copies(bus, passed := []), delivery(b"1")
+        with acknowledger.withholding():
+            copies.begin_move(suspect)(True)
+            copies.deliver(suspect)
+            await asyncio.sleep(2)
+            assert not passed
+        await asyncio.sleep(2)
+        assert passed == [suspect]
+
+
 @in_virtual_time
 async def test_a_move_that_never_ends_holds_only_its_own_copy_and_only_for_a_while(net, broker):
     async with moorline.connect(URL) as bus:
-        receiver, passed = SimpleNamespace(closed=asyncio.Future()), []
-        suspect, other = (Delivery(Message("", "q", b), receiver, 1, 0) for b in (b"1", b"2"))
-        copies = OwnCopies(bus._link()[0], "q", passed.append)
+        copies, _ = own_copies(bus, passed := [])
+        suspect, other = delivery(b"1"), delivery(b"2")
         copies.begin_move(suspect)
         copies.deliver(suspect)
         copies.deliver(other)

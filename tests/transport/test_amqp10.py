@@ -312,3 +312,28 @@ async def test_a_session_is_not_freed_while_one_of_its_links_may_be_referred_to(
         assert [await is_freed(), await is_freed()] == [False, False]
         del receiver
         await eventually(is_freed)
+
+
+async def test_a_receiver_that_ends_before_the_broker_has_answered_costs_no_connection(
+    proxy, proxy_url
+):
+    proxy.delay = 0.05
+    async with Raw(proxy_url).connection() as connection:
+        await connection.declare(Topology(queues=(declarations.quorum("q"),)))
+        for _ in range(3):
+            (await connection.receiver("q")).abandon()
+        assert (await connection.inspect("q")).is_blank
+
+
+@pytest.mark.parametrize("receivers", [0, 80], ids=["own session", "shared session"])
+async def test_a_round_trip_waits_for_the_broker(proxy, proxy_url, receivers):
+    async with Raw(proxy_url).connection() as connection:
+        for _ in range(receivers):
+            await connection.receiver("q")
+        proxy.stall()
+        done, [trip] = await asyncio.wait(
+            [asyncio.create_task(connection.round_trip("q"))], timeout=0.2
+        )
+        proxy.resume()
+        await trip
+        assert not done

@@ -131,7 +131,7 @@ class EventProcessor(Pipeline[EventJob]):
         self._copies_handled = DedupCache(_COPIES_REMEMBERED)
         self._finished_late: deque[tuple[Receiver, object]] = deque(maxlen=4 * self._prefetch)
         self._quarantine = quarantine
-        self._own_copies = OwnCopies(worker.session, own, self.deliver)
+        self._own_copies = OwnCopies(worker.session, worker.acknowledger, own, self.deliver)
         self._handoff = Handoff(worker.session, worker.acknowledger, worker.presence, own)
         self._delayer = Delayer(worker.session, worker.acknowledger, own, subscription.queue)
         self._retry_destinations: dict[str, Destination] = {}

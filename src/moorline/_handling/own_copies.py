@@ -7,13 +7,14 @@ Nothing else is held, and nothing for long: a move may be waiting for this very 
 """
 
 import asyncio
+from collections import Counter
 from functools import partial
 
 from moorline._broker.session import Session
 from moorline._core.waiting import OPERATION_TIMEOUT, Condition, at_most
 from moorline._errors import MoorlineError
-from moorline._handling.acknowledger import Then
-from moorline._transport.interface import Deliver, Delivery, receiving
+from moorline._handling.acknowledger import Acknowledger, Then
+from moorline._transport.interface import Deliver, Delivery
 
 _Key = tuple[str | None, bytes]  # what a copy has in common with its original
 
@@ -21,9 +22,13 @@ _Key = tuple[str | None, bytes]  # what a copy has in common with its original
 class OwnCopies:
     """Of one queue that a worker both moves messages to and consumes."""
 
-    def __init__(self, session: Session, queue: str, deliver: Deliver) -> None:
-        self._session, self._queue, self._deliver = session, queue, deliver
+    def __init__(
+        self, session: Session, acknowledger: Acknowledger, queue: str, deliver: Deliver
+    ) -> None:
+        self._session, self._acknowledger = session, acknowledger
+        self._queue, self._deliver = queue, deliver
         self._held: dict[_Key, list[Delivery]] = {}  # for each message that is being moved
+        self._moves: Counter[_Key] = Counter()  # two subscriptions may each move the same event
         self._moved: list[_Key] = []
         self._changed = Condition()
         self._task: asyncio.Task[None] | None = None
@@ -31,6 +36,7 @@ class OwnCopies:
     def begin_move(self, original: Delivery) -> Then:
         """Call what this returns when the move has ended."""
         self._held.setdefault(key := _key_of(original), [])
+        self._moves[key] += 1
         if self._task is None or self._task.done():
             self._task = self._session.supervisor.start(f"moves to {self._queue}", self._release)
         return partial(self._end_move, key)
@@ -50,22 +56,20 @@ class OwnCopies:
         while self._held:
             async with at_most(OPERATION_TIMEOUT):
                 await self._changed.wait_for(lambda: self._moved)
-            keys, self._moved = self._moved or list(self._held), []
+            keys, self._moved = self._moved or list(self._moves.elements()), []
             await self._wait_acks_arrived()
-            for key in keys:
+            self._moves -= Counter(keys)
+            for key in [each for each in keys if each not in self._moves]:
                 for copy in self._held.pop(key, ()):
                     if copy.live:
                         self._deliver(copy)
         self._moved.clear()
 
     async def _wait_acks_arrived(self) -> None:
-        """Nothing answers an acknowledgement, but opening a channel after it takes a round trip."""
-        async with (
-            at_most(OPERATION_TIMEOUT, MoorlineError),
-            self._session.borrow() as connection,
-            receiving(connection, self._queue),
-        ):
-            pass
+        async with at_most(OPERATION_TIMEOUT, MoorlineError):
+            await self._acknowledger.wait_released()
+            async with self._session.borrow() as connection:
+                await connection.round_trip(self._queue)
 
 
 def _key_of(delivery: Delivery) -> _Key:

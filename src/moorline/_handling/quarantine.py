@@ -46,7 +46,7 @@ class Quarantine:
         self.deliver_to: dict[str, Deliver] = {}  # by the queue of origin
         self._destination = queue_destination(self.source.topology.queues[-1])
         self._acknowledger = acknowledger
-        self._copies = OwnCopies(session, self.source.queue, self._dispatch)
+        self._copies = OwnCopies(session, acknowledger, self.source.queue, self._dispatch)
         self.deliver = self._copies.deliver
 
     def admit(self, job: Job, origin: str) -> None:

@@ -310,6 +310,9 @@ class Connection(Protocol):
     async def renew(self, token: str) -> None:
         """Replace the password that it logged in with, before that expires."""
 
+    async def round_trip(self, queue: str) -> None:
+        """Wait until the broker has read all that was written. The login may send to ``queue``."""
+
     async def sender(self) -> Sender: ...
 
     async def receiver(self, queue: str) -> Receiver: ...

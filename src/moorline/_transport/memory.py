@@ -178,6 +178,9 @@ class MemoryConnection:
     async def renew(self, token: str) -> None:
         """It has no logins."""
 
+    async def round_trip(self, queue: str) -> None:
+        """Nothing is ever on its way."""
+
     async def sender(self) -> "MemorySender":
         with self.state():
             return MemorySender(self)

@@ -117,6 +117,9 @@ class Connection:
     async def renew(self, token: str) -> None:
         await self.ask(partial(self._inner.renew, token))
 
+    async def round_trip(self, queue: str) -> None:
+        await self.ask(partial(self._inner.round_trip, queue))
+
     async def sender(self) -> "_Sender":
         return _Sender(self, await self.ask(self._inner.sender))
 

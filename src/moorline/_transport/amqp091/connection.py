@@ -117,6 +117,10 @@ class Amqp091Connection:
     async def renew(self, token: str) -> None:
         await self._control.request(spec.Connection.UpdateSecret(token, "a new token"))
 
+    async def round_trip(self, queue: str) -> None:
+        async with self._channel():
+            pass
+
     async def sender(self) -> Sender:
         return await Sender(self._stream).open()
 

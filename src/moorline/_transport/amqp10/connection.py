@@ -7,12 +7,13 @@ from moorline._core.settings import Endpoint
 from moorline._transport import sockets
 from moorline._transport.amqp10.artemis import Artemis
 from moorline._transport.amqp10.brokers import Broker, Qpid
+from moorline._transport.amqp10.channel import Channel
 from moorline._transport.amqp10.management import RabbitMQ
 from moorline._transport.amqp10.qpidd import Qpidd
 from moorline._transport.amqp10.receiver import Receiver
 from moorline._transport.amqp10.sender import Sender
 from moorline._transport.amqp10.stream import Stream
-from moorline._transport.interface import Connection, Fault, Refused
+from moorline._transport.interface import Connection, Fault, Message, Refused
 
 
 async def dial(endpoint: Endpoint) -> Connection:
@@ -68,6 +69,15 @@ class ProtonConnection:
         stream.ended.add_done_callback(
             lambda end: self.closed.set_result(sockets.translate(end.result()))
         )
+
+    async def round_trip(self, queue: str) -> None:
+        """It attaches a link, since opening a channel on a shared session sends nothing."""
+        target, _ = self._broker.address(Message("", queue, b""))
+        channel = await Channel(self._stream).open()
+        try:
+            await channel.probe(target)
+        finally:
+            channel.abandon()
 
     async def sender(self) -> Sender:
         return await Sender(self._stream, self._broker).open()

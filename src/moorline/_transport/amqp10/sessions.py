@@ -2,7 +2,8 @@
 
 Proton gives a session's channel number to the next as soon as it has sent the end, and RabbitMQ
 loses a begin that comes before its own end. So a session is ended only after the broker has shown,
-by detaching its links, that it is awake, and none begins while one is ending.
+by answering its begin and detaching its links, that it is awake, and none begins while one is
+ending.
 
 If the last reference to a link is also the last to its freed session, Proton frees the link twice.
 So a session is freed only after every owner that had links on it has been garbage collected.
@@ -12,6 +13,8 @@ import asyncio
 import weakref
 from collections import Counter, deque
 from typing import Any
+
+import proton
 
 _MOST = 1024
 
@@ -49,9 +52,12 @@ class Sessions:
     def remove(self, session: Any, user: object) -> None:
         if user in (users := self._users.get(session, set())):
             users.remove(user)
-            if not users:
-                self._ending.add(session)
-                session.close()
+            self.end_if_unused(session)
+
+    def end_if_unused(self, session: Any) -> None:
+        if self._users.get(session) == set() and session.state & proton.Endpoint.REMOTE_ACTIVE:
+            self._ending.add(session)
+            session.close()
 
     def forget(self, session: Any) -> set[object]:
         """The broker has ended it. Returns those that were still using it."""

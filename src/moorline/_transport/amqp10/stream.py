@@ -169,6 +169,8 @@ class Stream(sockets.Reader):
                     owner.on_change()
             elif kind is Event.LINK_REMOTE_CLOSE or kind is Event.LINK_REMOTE_DETACH:
                 self._detached(event.link)
+            elif kind is Event.SESSION_REMOTE_OPEN:
+                self._sessions.end_if_unused(event.session)
             elif kind is Event.SESSION_REMOTE_CLOSE:
                 fault = from_condition(event.session.remote_condition)
                 self._end(self._sessions.forget(event.session), fault)
