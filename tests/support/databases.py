@@ -86,9 +86,13 @@ class MariaDB(Server):
     def url(self, database):
         return f"mariadb+pymysql://root@127.0.0.1:{self.port}/{database}"
 
+    def _files(self):
+        """As it starts, a server deletes all temporary tables in its tmpdir, whoever made them."""
+        return ["--no-defaults", f"--datadir={self.data}", f"--tmpdir={self.folder}"]
+
     def initialise(self):
         options = ["--auth-root-authentication-method=normal", "--skip-test-db"]
-        return ["mariadb-install-db", "--no-defaults", f"--datadir={self.data}", *options]
+        return ["mariadb-install-db", *self._files(), *options]
 
     def serve(self):
         where = [
@@ -96,7 +100,7 @@ class MariaDB(Server):
             f"--port={self.port}",
             f"--socket={self.folder}/socket",
         ]
-        return ["/usr/sbin/mariadbd", "--no-defaults", f"--datadir={self.data}", *where]
+        return ["/usr/sbin/mariadbd", *self._files(), *where]
 
 
 class Servers(ExitStack):
