@@ -33,13 +33,11 @@ class Artemis(Qpid):
     async def _find(self, wanted: Queue | Exchange) -> None:
         fault = None
         if self._may_ask:
-            management = await _Management(self._stream).open()
-            try:
-                fault = await self._examine(management, wanted)
-            except (NotFound, Refused):
-                self._may_ask = False
-            finally:
-                management.abandon()
+            async with _Management(self._stream) as management:
+                try:
+                    fault = await self._examine(management, wanted)
+                except (NotFound, Refused):
+                    self._may_ask = False
         if fault is not None:
             raise fault
         if not self._may_ask:

@@ -197,12 +197,9 @@ class Qpid(Broker):
 
     @asynccontextmanager
     async def _job(self, action: str, cure: str | None = None) -> AsyncIterator[Channel]:
-        channel = await Channel(self._stream).open()
-        try:
+        async with Channel(self._stream) as channel:
             with self._naming(action, cure):
                 yield channel
-        finally:
-            channel.abandon()
 
     @contextmanager
     def _naming(self, action: str, cure: str | None) -> Iterator[None]:

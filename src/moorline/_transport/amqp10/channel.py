@@ -50,6 +50,12 @@ class Channel:
             raise
         return self
 
+    async def __aenter__(self) -> Self:
+        return await self.open()
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        self.abandon()
+
     def abandon(self, reason: Fault | None = None) -> None:
         """Begin to close, without waiting for a broker that may never answer."""
         if not self.closed.done():

@@ -73,11 +73,8 @@ class ProtonConnection:
     async def round_trip(self, queue: str) -> None:
         """It attaches a link, since opening a channel on a shared session sends nothing."""
         target, _ = self._broker.address(Message("", queue, b""))
-        channel = await Channel(self._stream).open()
-        try:
+        async with Channel(self._stream) as channel:
             await channel.probe(target)
-        finally:
-            channel.abandon()
 
     async def sender(self) -> Sender:
         return await Sender(self._stream, self._broker).open()

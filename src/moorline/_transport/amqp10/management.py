@@ -1,8 +1,7 @@
 """RabbitMQ 4: its addresses, and the pair of links on which it answers requests like HTTP's."""
 
 import re
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 from urllib.parse import quote, urlencode
@@ -50,9 +49,9 @@ class RabbitMQ(Broker):
     async def _declare(self, topology: Topology) -> None:
         for exchange in (each for each in topology.exchanges if each.if_missing):
             with suppress(Refused):  # it has other attributes, or is not ours to configure
-                async with self._job() as job:
+                async with _Job(self._stream) as job:
                     await _declare_exchange(job, exchange)
-        async with self._job() as job:
+        async with _Job(self._stream) as job:
             for exchange in (each for each in topology.exchanges if not each.if_missing):
                 await _declare_exchange(job, exchange)
             for queue in topology.queues:
@@ -70,43 +69,36 @@ class RabbitMQ(Broker):
     async def unbind(self, binding: Binding) -> None:
         destination = "dste" if binding.to_exchange else "dstq"
         query = {"src": binding.exchange, destination: binding.queue, "key": binding.key}
-        async with self._job() as job:
+        async with _Job(self._stream) as job:
             for found in await job.request("GET", f"/bindings?{urlencode(query, quote_via=quote)}"):
                 if found["arguments"] == binding.arguments:
                     await job.request("DELETE", found["location"])
 
     async def inspect(self, queue: str) -> QueueState:
-        async with self._job() as job:
+        async with _Job(self._stream) as job:
             found = await job.request("GET", _path("queues", queue))
         return QueueState(found["message_count"], found["consumer_count"])
 
     async def delete(self, queue: str) -> None:
-        async with self._job() as job:
+        async with _Job(self._stream) as job:
             await job.request("DELETE", _path("queues", queue))
 
     async def delete_exchange(self, name: str) -> None:
-        async with self._job() as job:
+        async with _Job(self._stream) as job:
             await job.request("DELETE", _path("exchanges", name))
 
     async def purge(self, queue: str) -> None:
-        async with self._job() as job:
+        async with _Job(self._stream) as job:
             await job.request("DELETE", _path("queues", queue, "messages"))
 
     async def renew(self, token: str) -> None:
-        async with self._job() as job:
+        async with _Job(self._stream) as job:
             await job.request("PUT", "/auth/tokens", token.encode())
-
-    @asynccontextmanager
-    async def _job(self) -> AsyncIterator["_Job"]:
-        """A session for one job: a lack of permission ends it, and must take nothing else along."""
-        job = await _Job(self._stream).open()
-        try:
-            yield job
-        finally:
-            job.abandon()
 
 
 class _Job(Channel):
+    """A session for one job: a lack of permission ends it, and must take nothing else along."""
+
     async def _set_up(self) -> None:
         node, name = Node("/management"), next(self._stream.names)
         settings = {"properties": {"paired": True}, "snd_settle_mode": proton.Link.SND_SETTLED}
